@@ -1,0 +1,1 @@
+"""Concept bottleneck models: their parts, their training and their metrics."""

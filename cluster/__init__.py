@@ -1,0 +1,1 @@
+"""Object storage, and starting or joining Ray."""

@@ -1,0 +1,1 @@
+"""The search: spec, planner, Tune trials, ledger, statistics and the command line."""
