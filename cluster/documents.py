@@ -3,7 +3,7 @@
 import io
 import reprlib
 from collections.abc import Iterator, Sequence
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -69,16 +69,13 @@ def _describe(fault: ErrorDetails, model: type[BaseModel], document: object) -> 
     return f"{place or 'the content'} is {reprlib.repr(value)}. {advice}"
 
 
-def _written(steps: Sequence[str | int], document: object) -> Iterator[str]:
+def _written(steps: Sequence[str | int], document: Any) -> Iterator[str]:
     """The steps that the user wrote: pydantic adds one for each union member that it tries."""
     for step in steps:
-        if isinstance(document, dict) and step in document:
+        is_key = isinstance(document, dict) and step in document
+        if is_key or (isinstance(document, list) and step in range(len(document))):
             document = document[step]
-        elif isinstance(document, list) and isinstance(step, int) and step < len(document):
-            document = document[step]
-        else:
-            continue
-        yield str(step)
+            yield str(step)
 
 
 def _keys(model: type[BaseModel], steps: Sequence[str | int]) -> list[str]:

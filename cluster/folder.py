@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from cbmtune.cluster.errors import StorageError
-from cbmtune.cluster.store import Store
+from cbmtune.cluster.store import SCRATCH, Store
 
-_PARTIAL = ".partial-"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
@@ -30,7 +29,7 @@ def disk_errors(action: str, path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole and on disk."""
-    partial = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}")
+    partial = path.with_name(f"{SCRATCH}{uuid.uuid4().hex}")
     with disk_errors("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -73,7 +72,7 @@ class FolderStore(Store):
             Path(folder, file).relative_to(self.root).as_posix()
             for folder, _, files in os.walk(self.root / prefix.rpartition("/")[0])
             for file in files
-            if not file.startswith(_PARTIAL)
+            if not file.startswith(SCRATCH)
         )
         return sorted(name for name in names if name.startswith(prefix))
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from cbmtune.cluster import s3_client
 from cbmtune.cluster.folder import replacing
-from cbmtune.cluster.store import Store
+from cbmtune.cluster.store import SCRATCH, Store
 
 T = TypeVar("T")
 
@@ -59,7 +59,8 @@ class S3Store(Store):
         while pages[-1].get("IsTruncated"):
             pages.append(self._page(prefix, ContinuationToken=pages[-1]["NextContinuationToken"]))
         keys = (entry["Key"] for page in pages for entry in page.get("Contents", []))
-        return sorted(key.removeprefix(self._root) for key in keys if not key.endswith("/"))
+        files = (key for key in keys if not key.endswith("/") and f"/{SCRATCH}" not in f"/{key}")
+        return sorted(key.removeprefix(self._root) for key in files)
 
     def delete(self, name: str) -> None:
         self._request(name, lambda client: client.delete_object(**self._address(name)))

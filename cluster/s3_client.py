@@ -31,7 +31,7 @@ _BUSY_CODES = {"RequestTimeout", "SlowDown", "InternalError"}
 _CONFLICT_STATUSES = {409, 412}
 
 
-class Conflict(Exception):
+class Conflict(StorageError):
     """A conditional request found the object in another state than it expected."""
 
 
@@ -123,7 +123,7 @@ def _passing_fault(uri: str, error: exceptions.ClientError) -> str:
     if status in _BUSY_STATUSES or code in _BUSY_CODES:
         return f"HTTP {status}"
     if status in _CONFLICT_STATUSES:
-        raise Conflict(uri) from error
+        raise Conflict(f"{uri}: someone else changed it at the same time. Try again.") from error
     if code == "NoSuchBucket":
         raise StorageError(f"{uri}: there is no such bucket. Check its name, or create it.")
     if status == 404:

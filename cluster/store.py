@@ -4,6 +4,9 @@ import builtins
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+SCRATCH = ".cbm-tune-"
+"""Starts the name of a half-written file, a lease or a probe. No listing shows those."""
+
 
 class Store(ABC):
     """A tree of files. Safe to share between threads, and pickles without credentials."""

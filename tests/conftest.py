@@ -27,7 +27,7 @@ def pytest_configure(config):
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("HF_HOME", str(user_cache / "huggingface"))
     for name in list(os.environ):
-        if name.startswith(("AWS_", "RAY_")) or name in ("CBM_TUNE_HOME", "XDG_CACHE_HOME"):
+        if name.startswith(("AWS_", "RAY_")) or name == "XDG_CACHE_HOME":
             del os.environ[name]
     os.environ.update(
         HOME=str(home),
