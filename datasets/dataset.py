@@ -1,0 +1,167 @@
+"""Reading a data set: annotations at once, pixels on demand through the node's cache."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.cluster.storage import Store, open_store
+from cbmtune.datasets.cache import cached_rows
+from cbmtune.datasets.images import Preparation, square
+from cbmtune.datasets.manifest import Part, Shard, Split, digest, is_sealed, read_manifest
+from cbmtune.datasets.schema import Schema
+from cbmtune.datasets.shards import Index, decode_index, decode_shard
+from cbmtune.datasets.threads import in_threads
+
+BUILTIN = "builtin:digits"
+_CHUNK_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """N subjects with V views and K concept columns.
+
+    Subject i's views are the rows `offsets[i]:offsets[i + 1]` of `pixels` and `view_hashes`.
+    """
+
+    uri: str
+    split: str
+    fingerprint: str
+    schema: Schema = field(repr=False)
+    preparation: Preparation = field(repr=False)
+    split_names: tuple[str, ...]
+    has_masks: bool
+    ids: NDArray[np.str_] = field(repr=False)
+    groups: NDArray[np.str_] = field(repr=False)
+    labels: NDArray[np.int64] = field(repr=False)
+    concepts: NDArray[np.float32] = field(repr=False)  # [N, K], NaN where missing
+    certainties: NDArray[np.float32] | None = field(repr=False)  # [N, K] from 0 to 1
+    offsets: NDArray[np.int64] = field(repr=False)
+    given_folds: NDArray[np.int64] | None = field(repr=False)
+    left_out: tuple[str, ...] = field(repr=False)
+    view_hashes: NDArray[np.str_] = field(repr=False)
+    _shards: tuple[Shard, ...] = field(repr=False)
+    _stored_rows: NDArray[np.int64] = field(repr=False)  # [V], counted over all of `_shards`
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def pixels(self, size: int) -> NDArray[np.uint8]:
+        """Every view, as a read-only memory map [V, size, size, 3]."""
+        return self._cached("views", size)
+
+    def masks(self, size: int) -> NDArray[np.bool_]:
+        """Every view's mask, as a read-only memory map [V, size, size]; empty where it has none."""
+        if not self.has_masks:
+            raise UserError(f"{self.uri} has no masks. Import it with --mask.")
+        return self._cached("masks", size)
+
+    def sample(self, views: NDArray[np.int64], size: int) -> NDArray[np.uint8]:
+        """`pixels(size)[views]` for a few views in rising order, without decoding the rest."""
+        return _Reader(self, "views", size).read(views)
+
+    def _cached(self, column: str, size: int) -> NDArray[Any]:
+        reader = _Reader(self, column, size)
+        return cached_rows(
+            f"{column} {self.fingerprint} {size}",
+            len(self.view_hashes),
+            lambda start, stop: reader.read(np.arange(start, stop)),
+            chunk=min(max(1, _CHUNK_BYTES // (3 * size * size)), 1024),
+        )
+
+
+def open_dataset(uri: str, split: str = "development") -> Dataset:
+    """Open "development", "all", or the split with that name.
+
+    "development" is every split but the test split, of which it reads nothing, less the subjects
+    that share an image or a group with a test subject.
+    """
+    store = data_store(uri)
+    manifest = read_manifest(store)
+    chosen = _choose(manifest.splits, split, uri)
+    stored = Index.joined([decode_index(each.index.fetch(store)) for each in chosen])
+    kept = ~(stored.shares_with_test & (split == "development"))
+    if not kept.any():
+        raise UserError(
+            f"Every development subject of {uri} shares an image or a group with a test subject. "
+            "Check --group and the splits, and import it again."
+        )
+    index = stored.where(kept)
+    has_folds = (index.folds >= 0).all()
+    return Dataset(
+        uri=BUILTIN if uri == BUILTIN else store.uri,
+        split=split,
+        fingerprint=digest(split, [each.fingerprint for each in chosen]),
+        schema=manifest.meaning,
+        preparation=manifest.preparation,
+        split_names=tuple(each.name for each in manifest.splits),
+        has_masks=manifest.has_masks,
+        ids=index.ids,
+        groups=index.groups,
+        labels=index.labels,
+        concepts=index.concepts,
+        certainties=index.certainties if index.certainties.size else None,
+        offsets=np.concatenate([[0], np.cumsum(index.view_counts)]),
+        given_folds=np.unique(index.folds, return_inverse=True)[1] if has_folds else None,
+        left_out=tuple(stored.ids[~kept].tolist()),
+        view_hashes=index.view_hashes,
+        _shards=tuple(shard for each in chosen for shard in each.shards),
+        _stored_rows=np.flatnonzero(np.repeat(kept, stored.view_counts)),
+    )
+
+
+def data_store(uri: str) -> Store:
+    """Where the files of the data set called `uri` are."""
+    if uri == BUILTIN:
+        from cbmtune.datasets.digits import builtin_store
+
+        return builtin_store()
+    if uri.startswith("builtin:"):
+        raise UserError(f"There is no built-in data '{uri}'. {nearest(uri, [BUILTIN])}")
+    return open_store(uri)
+
+
+def _choose(splits: tuple[Split, ...], name: str, uri: str) -> list[Split]:
+    choices = {split.name: [split] for split in splits} | {"all": list(splits)}
+    if development := [split for split in splits if not is_sealed(split.name)]:
+        choices["development"] = development
+    if name not in choices:
+        raise UserError(f"{uri} has no {name} split. It has: {', '.join(choices)}.")
+    return choices[name]
+
+
+class _Reader:
+    """Decodes runs of views or masks, keeping the last shard at hand for the next run."""
+
+    def __init__(self, dataset: Dataset, column: str, size: int) -> None:
+        self.dataset, self.column, self.size = dataset, column, size
+        self.starts = np.cumsum([0, *(shard.views for shard in dataset._shards)])
+        self.content = lru_cache(maxsize=1)(_shard_content)
+
+    def read(self, views: NDArray[np.int64]) -> NDArray[Any]:
+        rows = self.dataset._stored_rows[views]
+        shards = np.searchsorted(self.starts, rows, side="right") - 1
+        encoded: list[bytes] = []
+        for shard in dict.fromkeys(shards.tolist()):
+            content = self.content(self.dataset.uri, self.dataset._shards[shard].part)
+            within = rows[shards == shard] - self.starts[shard]
+            encoded += decode_shard(content, self.column, within.tolist())
+        return np.stack(list(in_threads(self._decode, encoded)))
+
+    def _decode(self, encoded: bytes) -> NDArray[Any]:
+        if not encoded:
+            return np.zeros((self.size, self.size), bool)
+        pixels = square(encoded, self.size, self.dataset.preparation)
+        return pixels if self.column == "views" else pixels[..., 0] > 127
+
+
+def _shard_content(uri: str, part: Part) -> bytes | memoryview:
+    """A checked shard. One from a bucket is kept on the node, as an entry of a single row."""
+    store = data_store(uri)
+    if not store.remote:
+        return part.fetch(store)
+    kept = cached_rows(part.sha256, 1, lambda *_: np.frombuffer(part.fetch(store), "u1")[None], 1)
+    return kept[0].data

@@ -1,0 +1,84 @@
+"""Stratified folds that keep every group whole."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.dataset import Dataset
+
+# StratifiedGroupKFold spends a fraction of a millisecond on each group and fold. Beyond this many
+# groups, dealing them out by their rarest class balances as well and takes no time.
+_MANY_GROUPS = 2000
+
+
+def draw_folds(dataset: Dataset, folds: int, seed: int) -> NDArray[np.int64]:
+    """Each subject's fold [N]: the data set's own if it has them, and otherwise drawn."""
+    groups = np.unique(dataset.groups, return_inverse=True)[1]
+    if dataset.given_folds is not None:
+        _check_given(dataset, dataset.given_folds, groups)
+        return dataset.given_folds
+    if folds < 2:
+        raise UserError(f"folds is {folds}, and cross-validation needs at least 2.")
+    holds = classes_by_group(dataset.labels, groups, len(dataset.schema.classes))
+    for name, count in zip(dataset.schema.classes, holds.sum(axis=0), strict=True):
+        if count < folds:
+            raise UserError(
+                f"Class '{name}' of {dataset.uri} occurs in {count} group(s), too few for {folds} "
+                "folds. Lower `folds`, or import again with --class to merge or leave out classes."
+            )
+    if len(holds) < len(dataset) and len(holds) <= _MANY_GROUPS:
+        drawn = _balanced(dataset.labels, groups, folds, seed)
+        if classes_by_group(dataset.labels, drawn, holds.shape[1]).all():
+            return drawn
+    return _balanced(rarest_class(holds), None, folds, seed)[groups]
+
+
+def classes_by_group(
+    labels: NDArray[np.int64], groups: NDArray[np.int64], classes: int
+) -> NDArray[np.bool_]:
+    """[groups, classes]: whether the group has a subject of that class."""
+    holds = np.zeros((groups.max() + 1, classes), bool)
+    holds[groups, labels] = True
+    return holds
+
+
+def rarest_class(holds: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Each group's stratum: of the classes it holds, the one that the fewest groups hold."""
+    by_rarity = np.argsort(holds.sum(axis=0), kind="stable")
+    return np.asarray(by_rarity[holds[:, by_rarity].argmax(axis=1)])
+
+
+def _balanced(
+    labels: NDArray[np.int64], groups: NDArray[np.int64] | None, folds: int, seed: int
+) -> NDArray[np.int64]:
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+
+    kind = StratifiedKFold if groups is None else StratifiedGroupKFold
+    splitter = kind(folds, shuffle=True, random_state=seed % 2**32)
+    drawn = np.empty(len(labels), np.int64)
+    # A stratum may be small although its class is not, when it shares groups with a rarer one.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        for fold, (_, members) in enumerate(splitter.split(labels, labels, groups)):
+            drawn[members] = fold
+    return drawn
+
+
+def straddling(groups: Sequence[object], folds: Sequence[int]) -> list[tuple[int, int]]:
+    """Pairs of subjects that are in one group but in two folds."""
+    first: dict[object, int] = {}
+    pairs = ((first.setdefault(group, subject), subject) for subject, group in enumerate(groups))
+    return [(one, other) for one, other in pairs if folds[one] != folds[other]]
+
+
+def _check_given(dataset: Dataset, given: NDArray[np.int64], groups: NDArray[np.int64]) -> None:
+    if not given.any():
+        raise UserError(f"{dataset.uri} has one fold only. Import it with more, or without --fold.")
+    if pairs := straddling(groups.tolist(), given.tolist()):
+        one, other = dataset.ids[list(pairs[0])]
+        raise UserError(
+            f"The folds of {dataset.uri} separate '{one}' and '{other}', which share a group or "
+            "an image. Put them in one fold, or import without --fold."
+        )

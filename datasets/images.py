@@ -1,0 +1,190 @@
+"""From a subject's raw files to its views. Import and `predict` both come through here."""
+
+import hashlib
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from pydantic import Field, NonNegativeInt, field_validator
+
+from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.decoding import File, Frame, read_frames
+from cbmtune.datasets.schema import Frozen
+
+Box = tuple[int, int, int, int]
+_PATCH_CANVAS = 224
+_PATCH_SIDE = 60
+
+
+class Preparation(Frozen):
+    """The steps between a raw file and a view, in the order in which they are applied."""
+
+    frames: int = Field(16, ge=1, le=1024)
+    crop: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
+    ultrasound: bool = False
+    mask: bool = False
+    mask_margin: float = Field(0.25, ge=0, le=2)
+    patches: int = Field(0, ge=0, le=64)
+    seed: NonNegativeInt = 0
+    size: int = Field(512, ge=8, le=8000)
+    square: Literal["stretch", "pad", "crop"] = "stretch"
+
+    @field_validator("crop")
+    @classmethod
+    def _has_area(cls, box: Box | None) -> Box | None:
+        if box and not (box[0] < box[2] and box[1] < box[3]):
+            raise ValueError("give left, top, right, bottom, with left < right and top < bottom")
+        return box
+
+
+@dataclass(frozen=True)
+class View:
+    """A view as it is stored. The hashes are of its pixels before and after preparation."""
+
+    image: bytes
+    mask: bytes | None
+    source_hash: str
+    stored_hash: str
+    skipped_frames: int = 0
+
+
+def load_subject(
+    paths: Sequence[Path], preparation: Preparation, size: int, masks: Sequence[Path] = ()
+) -> NDArray[np.uint8]:
+    """A subject's raw files as uint8 [V, size, size, 3], just as an import would give them."""
+    if not paths:
+        raise UserError("No image was given. Name at least one file.")
+    if preparation.mask and not masks:
+        raise UserError(
+            f"{paths[0]} needs its mask, since this data is cut around masks. Give it with --mask."
+        )
+    views = [
+        view
+        for path, own in zip(paths, pair_masks(paths, masks), strict=True)
+        for view in prepare(File(Path(path)), [File(Path(mask)) for mask in own], preparation)
+    ]
+    return np.stack([square(view.image, size, preparation) for view in views])
+
+
+def pair_masks(paths: Sequence[Path], masks: Sequence[Path]) -> list[Sequence[Path]]:
+    """The masks of each image: all of them for a lone image, and otherwise one each, in order."""
+    if len(paths) == 1 or not masks:
+        return [masks for _ in paths]
+    if len(masks) != len(paths):
+        raise UserError(
+            f"{paths[0]} is one of {len(paths)} images with {len(masks)} masks between them. "
+            "Give each image one mask."
+        )
+    return [[mask] for mask in masks]
+
+
+def prepare(file: File, masks: Sequence[File], preparation: Preparation) -> list[View]:
+    """The views that one file gives. Raises UnreadableImage."""
+    views = []
+    for frame in read_frames(file, preparation.frames):
+        source_hash = _pixel_hash(frame.image)
+        mask = _union(masks, frame.image.size) if masks else None
+        for image, own_mask in _transformed(file, frame, mask, source_hash, preparation):
+            unchanged = image is frame.image
+            view = View(
+                image=frame.jpeg if unchanged and frame.jpeg else _png(image),
+                mask=_png(own_mask) if own_mask else None,
+                source_hash=source_hash,
+                stored_hash=source_hash if unchanged else _pixel_hash(image),
+                skipped_frames=0 if views else max(0, frame.total - preparation.frames),
+            )
+            views.append(view)
+    return views
+
+
+def square(encoded: bytes, size: int, preparation: Preparation) -> NDArray[np.uint8]:
+    """A stored view or mask as uint8 [size, size, 3]."""
+    fit = {"stretch": Image.Image.resize, "pad": ImageOps.pad, "crop": ImageOps.fit}
+    image = Image.open(io.BytesIO(encoded), formats=("PNG", "JPEG"))
+    fitted = fit[preparation.square](image, (size, size), Image.Resampling.BILINEAR)  # type: ignore[operator]
+    return np.asarray(fitted.convert("RGB"))
+
+
+def _transformed(
+    file: File, frame: Frame, mask: Image.Image | None, source_hash: str, steps: Preparation
+) -> Iterator[tuple[Image.Image, Image.Image | None]]:
+    image, box = frame.image, None
+    if steps.crop:
+        if steps.crop[2] > image.width or steps.crop[3] > image.height:
+            raise file.refusal(
+                f"{image.width} × {image.height} pixels do not hold the crop {steps.crop}"
+            )
+        image, mask = image.crop(steps.crop), mask and mask.crop(steps.crop)
+    if steps.ultrasound:
+        from cbmtune.datasets import ultrasound
+
+        image, box = ultrasound.clean(image)
+    if steps.mask:
+        if not (marked := mask and mask.getbbox()):
+            raise file.refusal("its mask is empty, so there is nothing to cut around")
+        box = _around(marked, image.size, steps.mask_margin)
+    if box:
+        image, mask = image.crop(box), mask and mask.crop(box)
+    if steps.ultrasound:
+        image = ultrasound.equalise(image)
+
+    if not steps.patches:
+        scale = min(1, steps.size / max(image.size))
+        size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+        yield _resized(image, size), mask and _resized(mask, size)
+        return
+    canvas = _PATCH_CANVAS, _PATCH_CANVAS
+    image, mask = _resized(image, canvas), mask and _resized(mask, canvas)
+    for patch in _patch_boxes(source_hash, steps):
+        yield image.crop(patch), mask and mask.crop(patch)
+
+
+def _around(marked: Box, size: tuple[int, int], margin: float) -> Box:
+    """A square about the marked box, moved and if need be shortened to lie inside the image."""
+    left, top, right, bottom = marked
+    side = round(max(right - left, bottom - top) * (1 + 2 * margin))
+    width, height = min(side, size[0]), min(side, size[1])
+    x = min(max((left + right - width) // 2, 0), size[0] - width)
+    y = min(max((top + bottom - height) // 2, 0), size[1] - height)
+    return x, y, x + width, y + height
+
+
+def _patch_boxes(source_hash: str, steps: Preparation) -> Iterator[Box]:
+    """Drawn from the image's own content, so that `predict` cuts the patches that import cut."""
+    for patch in range(steps.patches):
+        draw = hashlib.sha256(f"{steps.seed} {source_hash} {patch}".encode()).digest()
+        x, y = (
+            int.from_bytes(draw[at : at + 8]) % (_PATCH_CANVAS - _PATCH_SIDE + 1) for at in (0, 8)
+        )
+        yield x, y, x + _PATCH_SIDE, y + _PATCH_SIDE
+
+
+def _union(masks: Sequence[File], size: tuple[int, int]) -> Image.Image:
+    marked = np.zeros(size[::-1], bool)
+    for mask in masks:
+        [frame] = read_frames(mask, 1)
+        if frame.image.size != size:
+            raise mask.refusal(f"a mask of {frame.image.size} pixels for an image of {size}")
+        levels = np.asarray(frame.image.convert("L"))
+        # Low values are region numbers in a label map, but soft edges in a 0 to 255 mask.
+        marked |= levels > (31 if levels.max() > 127 else 0)
+    return Image.fromarray(marked.astype(np.uint8) * 255)
+
+
+def _resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    return image if image.size == size else image.resize(size, Image.Resampling.BILINEAR)
+
+
+def _png(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()
+
+
+def _pixel_hash(image: Image.Image) -> str:
+    return hashlib.sha256(f"{image.mode}{image.size}".encode() + image.tobytes()).hexdigest()[:32]

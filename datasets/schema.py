@@ -1,0 +1,78 @@
+"""What a data set's labels and concept columns mean."""
+
+import math
+from itertools import accumulate, pairwise
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.datasets.words import NO, YES, fold
+
+Kind = Literal["binary", "categorical", "continuous"]
+
+
+class Frozen(BaseModel):
+    """An immutable model that refuses unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Concept(Frozen):
+    """One finding.
+
+    A binary concept has the values (absent, present) and one column, a categorical one has a
+    one-hot column per value, and a continuous one has one column in the user's own unit.
+    `group` ties together concepts that describe one thing, such as the colours of a wing.
+    """
+
+    name: str
+    kind: Kind
+    values: tuple[str, ...] = ()
+    group: str | None = None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        if self.kind == "categorical":
+            return tuple(f"{self.name}={value}" for value in self.values)
+        return (self.name,)
+
+    def encode(self, text: str) -> list[float]:
+        """The columns that stand for a typed value."""
+        if self.kind == "continuous":
+            return [self._number(text)]
+        word, known = fold(text), [fold(value) for value in self.values]
+        if self.kind == "categorical" and word in known:
+            return [float(word == value) for value in known]
+        if self.kind == "binary" and word in known:
+            return [float(word == known[1])]
+        if self.kind == "binary" and word in YES | NO:
+            return [float(word in YES)]
+        raise UserError(f"'{text}' is not a value of {self.name}. {nearest(text, self.values)}")
+
+    def _number(self, text: str) -> float:
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise UserError(f"{self.name} takes a number such as 1.5, not '{text}'.")
+        return number
+
+
+class Schema(Frozen):
+    """The classes and concepts of a data set. Of two classes, the last is the positive one."""
+
+    classes: tuple[str, ...]
+    concepts: tuple[Concept, ...]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of the K concept columns."""
+        return tuple(column for concept in self.concepts for column in concept.columns)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """Where each concept lies among the columns."""
+        edges = accumulate((len(concept.columns) for concept in self.concepts), initial=0)
+        return tuple(slice(start, stop) for start, stop in pairwise(edges))

@@ -1,0 +1,53 @@
+"""How typed text is compared, and the words that mean yes, no or nothing."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+YES = frozenset(
+    {"yes", "y", "true", "t", "1", "+", "x", "present", "positive", "pos"}
+    | {"ja", "oui", "si", "sí", "wahr", "vrai"}
+)
+NO = frozenset(
+    {"no", "n", "false", "f", "0", "-", "-1", "absent", "negative", "neg"}
+    | {"nein", "non", "falsch", "faux"}
+)
+MISSING = frozenset(
+    {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "not applicable", "not available"}
+)
+
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]00?")
+
+
+def tidy(text: str) -> str:
+    """`text` without stray spaces, and `882.0` as `882`."""
+    text = " ".join(unicodedata.normalize("NFC", text).split())
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
+
+
+def fold(text: str) -> str:
+    """The form in which two pieces of text are compared."""
+    return tidy(text).casefold()
+
+
+def spellings(texts: Iterable[str]) -> dict[str, str]:
+    """The commonest spelling of each folded text; of equally common ones, the lower-case one."""
+    counts: Counter[str] = Counter()
+    for text, count in Counter(texts).items():
+        counts[tidy(text)] += count
+    return {fold(text): text for text in sorted(counts, key=lambda text: (counts[text], text))}
+
+
+def is_yes_or_no(folded: Iterable[str]) -> bool:
+    """Whether these values can be read as yes and no without merging two that differ."""
+    values = set(folded)
+    # Beside 0, -1 is a third state, and beside y, x is a letter.
+    distinct_pair = {"0", "-1"} <= values or {"x", "y"} <= values
+    return values <= YES | NO and not distinct_pair
+
+
+def some(items: Sequence[str], most: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
