@@ -57,7 +57,7 @@ def audit(
         *_identical_images(schema, index, stored_hashes),
         *finding(
             "shared-with-test",
-            "development subjects share an image or a group with a test subject; "
+            "Development subjects that share an image or a group with a test subject; "
             "sweeps and training leave them out",
             index.ids[index.shares_with_test],
         ),
@@ -66,7 +66,7 @@ def audit(
         findings += _fold_troubles(schema, index.where(searched))
         findings += finding(
             "gives-label-away",
-            "concepts alone give the label away; leave out any that restates the diagnosis",
+            "Concepts that alone give the label away; leave out any that restates the diagnosis",
             _giveaways(schema, index.where(searched)),
         )
     return Audit(
@@ -119,12 +119,12 @@ def _identical_images(schema: Schema, index: Index, hashes: Sequence[str]) -> li
     return [
         *finding(
             "identical-images",
-            "sets of subjects have an identical image; each set is now one group",
+            "Subjects with an identical image, now joined in one group",
             (" = ".join(index.ids[list(own)]) for own in shared),
         ),
         *finding(
             "identical-images-disagree",
-            "of those sets have more than one label; check their rows",
+            "Identical images with different labels; check their rows",
             (
                 " = ".join(f"{index.ids[i]} ({schema.classes[index.labels[i]]})" for i in own)
                 for own in shared
@@ -132,7 +132,7 @@ def _identical_images(schema: Schema, index: Index, hashes: Sequence[str]) -> li
             ),
         ),
         *finding(
-            "repeated-views", "subjects have the same view twice", index.ids[sorted(repeaters)]
+            "repeated-views", "Subjects that have the same view twice", index.ids[sorted(repeaters)]
         ),
     ]
 
@@ -153,17 +153,17 @@ def _fold_troubles(schema: Schema, index: Index) -> list[Finding]:
     return [
         *finding(
             "rare-classes",
-            f"classes occur in too few groups for {folds} folds; merge or drop them with --class",
+            f"Classes in too few groups for {folds} folds; merge or drop them with --class",
             rare(schema.classes, index.labels, groups),
         ),
         *finding(
             "rare-concepts",
-            f"concepts have values too rare to be scored in each of {folds} folds",
+            f"Concept values too rare to be scored in each of {folds} folds",
             rare_values,
         ),
         *finding(
             "folds-split-groups",
-            "pairs share a group or an image but not a fold; a sweep will refuse these folds",
+            "Subjects in two folds that share a group or an image; a sweep will refuse that",
             (
                 " and ".join(index.ids[list(pair)])
                 for pair in straddling(groups.tolist(), index.folds.tolist())

@@ -164,4 +164,4 @@ def _shard_content(uri: str, part: Part) -> bytes | memoryview:
     if not store.remote:
         return part.fetch(store)
     kept = cached_rows(part.sha256, 1, lambda *_: np.frombuffer(part.fetch(store), "u1")[None], 1)
-    return kept[0].data
+    return kept.reshape(-1).data

@@ -96,7 +96,8 @@ def _pillow_frames(stream: BinaryIO, most: int) -> Iterator[Frame]:
 
 def _dicom_frames(stream: BinaryIO, most: int) -> Iterator[Frame]:
     try:
-        from pydicom import dcmread, pixels
+        from pydicom import dcmread
+        from pydicom.pixels import processing, utils
     except ImportError:
         raise UserError("DICOM files need an extra: pip install 'cbm-tune[dicom]'") from None
 
@@ -107,11 +108,11 @@ def _dicom_frames(stream: BinaryIO, most: int) -> Iterator[Frame]:
     total = int(header.get("NumberOfFrames") or 1)
     colours = header.PhotometricInterpretation
     stream.seek(0)
-    for values in pixels.iter_pixels(stream, indices=_spaced(total, most)):
+    for values in utils.iter_pixels(stream, indices=_spaced(total, most)):
         if colours == "PALETTE COLOR":
-            values = pixels.apply_color_lut(values, header)[..., :3]
+            values = processing.apply_color_lut(values, header)[..., :3]
         elif colours.startswith("MONOCHROME"):
-            values = pixels.apply_voi_lut(pixels.apply_modality_lut(values, header), header)
+            values = processing.apply_voi_lut(processing.apply_modality_lut(values, header), header)
         shown = values if values.dtype == np.uint8 else _stretched(values)
         image = Image.fromarray(255 - shown if colours == "MONOCHROME1" else shown)
         yield Frame(_eight_bit(image), total)

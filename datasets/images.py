@@ -27,18 +27,26 @@ class Preparation(Frozen):
     frames: int = Field(16, ge=1, le=1024)
     crop: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
     ultrasound: bool = False
-    mask: bool = False
+    cut: bool = False  # around the mask
     mask_margin: float = Field(0.25, ge=0, le=2)
     patches: int = Field(0, ge=0, le=64)
     seed: NonNegativeInt = 0
     size: int = Field(512, ge=8, le=8000)
     square: Literal["stretch", "pad", "crop"] = "stretch"
 
+    @field_validator("crop", mode="before")
+    @classmethod
+    def _four_numbers(cls, box: object) -> object:
+        box = box.split(",") if isinstance(box, str) else box
+        if isinstance(box, Sequence) and len(box) != 4:
+            raise ValueError(f"{list(box)} is not four numbers. Give left, top, right, bottom.")
+        return box
+
     @field_validator("crop")
     @classmethod
     def _has_area(cls, box: Box | None) -> Box | None:
         if box and not (box[0] < box[2] and box[1] < box[3]):
-            raise ValueError("give left, top, right, bottom, with left < right and top < bottom")
+            raise ValueError(f"{list(box)} is an empty box. Give left, top, right, bottom.")
         return box
 
 
@@ -59,7 +67,7 @@ def load_subject(
     """A subject's raw files as uint8 [V, size, size, 3], just as an import would give them."""
     if not paths:
         raise UserError("No image was given. Name at least one file.")
-    if preparation.mask and not masks:
+    if preparation.cut and not masks:
         raise UserError(
             f"{paths[0]} needs its mask, since this data is cut around masks. Give it with --mask."
         )
@@ -85,7 +93,7 @@ def pair_masks(paths: Sequence[Path], masks: Sequence[Path]) -> list[Sequence[Pa
 
 def prepare(file: File, masks: Sequence[File], preparation: Preparation) -> list[View]:
     """The views that one file gives. Raises UnreadableImage."""
-    views = []
+    views: list[View] = []
     for frame in read_frames(file, preparation.frames):
         source_hash = _pixel_hash(frame.image)
         mask = _union(masks, frame.image.size) if masks else None
@@ -124,7 +132,7 @@ def _transformed(
         from cbmtune.datasets import ultrasound
 
         image, box = ultrasound.clean(image)
-    if steps.mask:
+    if steps.cut:
         if not (marked := mask and mask.getbbox()):
             raise file.refusal("its mask is empty, so there is nothing to cut around")
         box = _around(marked, image.size, steps.mask_margin)

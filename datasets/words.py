@@ -2,8 +2,7 @@
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 YES = frozenset(
     {"yes", "y", "true", "t", "1", "+", "x", "present", "positive", "pos"}
@@ -31,11 +30,8 @@ def fold(text: str) -> str:
     return tidy(text).casefold()
 
 
-def spellings(texts: Iterable[str]) -> dict[str, str]:
+def spellings(counts: Mapping[str, int]) -> dict[str, str]:
     """The commonest spelling of each folded text; of equally common ones, the lower-case one."""
-    counts: Counter[str] = Counter()
-    for text, count in Counter(texts).items():
-        counts[tidy(text)] += count
     return {fold(text): text for text in sorted(counts, key=lambda text: (counts[text], text))}
 
 

@@ -68,7 +68,7 @@ def check_destination(store: Store, overwrite: bool) -> None:
 
 def write_dataset(
     cohort: Cohort, preparation: Preparation, store: Store, options: Options
-) -> Audit:
+) -> tuple[Manifest, Audit]:
     before = _parts(store)
     writer = _Writer(store)
     try:
@@ -79,7 +79,7 @@ def write_dataset(
         raise
     store.write(MANIFEST, manifest.model_dump_json(indent=1).encode())
     _delete(store, before - {part.name for part in manifest.parts})
-    return report
+    return manifest, report
 
 
 def _parts(store: Store) -> set[str]:
@@ -201,11 +201,11 @@ class _Writer:
 
     def _findings(self, preparation: Preparation) -> list[Finding]:
         return [
-            *finding("unreadable", "images could not be used and were skipped", self.unreadable),
-            *finding("no-readable-image", "subjects were left out with them", self.lost),
+            *finding("unreadable", "Images skipped as unusable", self.unreadable),
+            *finding("no-readable-image", "Subjects left out with no usable image", self.lost),
             *finding(
                 "frames-skipped",
-                f"subjects have files of more than {preparation.frames} frames, of which that many "
+                f"Subjects with files of more than {preparation.frames} frames, of which that many "
                 "were kept at even spacing; --frames keeps more",
                 self.thinned,
             ),

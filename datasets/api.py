@@ -1,0 +1,156 @@
+"""`import_data` and `inspect`: the Python twins of the `import` and `inspect` commands."""
+
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack
+
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.cluster.storage import open_store
+from cbmtune.datasets.audit import Audit
+from cbmtune.datasets.dataset import data_store, open_dataset
+from cbmtune.datasets.describing import describe
+from cbmtune.datasets.manifest import is_sealed, read_manifest
+from cbmtune.datasets.public import PUBLIC
+from cbmtune.datasets.recipe import Blank, Recipe, anchored, make_recipe, read_recipe
+from cbmtune.datasets.sheet import contact_sheet
+from cbmtune.datasets.subjects import build_cohort
+from cbmtune.datasets.tables import Table, read_splits, read_table
+from cbmtune.datasets.writer import Options, Progress, check_destination, write_dataset
+
+
+class ImportOptions(TypedDict, total=False):
+    """The keys of a recipe, which docs/data.md describes."""
+
+    sheet: str
+    images: str
+    mask: str
+    id: str
+    group: str
+    label: str
+    classes: Sequence[str] | Mapping[str, Sequence[str]]
+    concepts: Sequence[str]
+    columns: Mapping[str, Mapping[str, Any]]
+    missing: Sequence[str]
+    blank: Blank
+    decimal: Literal["point", "comma"]
+    fold: str
+    split: str
+    test: float
+    seed: int
+    concept_set: Literal[312, 112]
+    skip_unreadable: bool
+    frames: int
+    crop: Sequence[int]
+    ultrasound: bool
+    cut: bool
+    mask_margin: float
+    patches: int
+    size: int
+    square: Literal["stretch", "pad", "crop"]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A data set's audit. `str()` gives the text that the commands print."""
+
+    uri: str
+    fingerprint: str
+    audit: Audit
+    sheet: Path | None = None
+
+    def __str__(self) -> str:
+        return describe(self.audit, self.uri)
+
+
+def import_data(
+    source: str | Path | Mapping[str, str | Path],
+    folder: str | Path | None = None,
+    *,
+    out: str | Path,
+    overwrite: bool = False,
+    address: str | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[ImportOptions],
+) -> Inspection:
+    """Make a data set at `out`, a folder or an `s3://` URI.
+
+    `source` is a table, a mapping from split names to tables, a YAML recipe, or the name of a
+    public data set that was downloaded to `folder`. `address` names a Ray cluster to prepare the
+    images on, and `progress` is called with the subjects done and their total.
+
+        import_data("cases.csv", out="data", images="{case}_*.png", id="case",
+                    label="diagnosis", classes=["benign", "malignant"], concepts=["shape"])
+    """
+    given = _recipe(source, folder, options)
+    store = open_store(out)
+    check_destination(store, overwrite)
+    table, recipe = _load(given)
+    how = Options(recipe.skip_unreadable, address, progress, given.given())
+    manifest, audit = write_dataset(build_cohort(table, recipe), recipe.preparation, store, how)
+    return Inspection(store.uri, manifest.fingerprint, audit)
+
+
+def inspect(
+    data: str | Path, *, sheet: str | Path | None = None, size: int = 160, verify: bool = False
+) -> Inspection:
+    """What was imported and what looks wrong.
+
+    `sheet` is a PNG file to draw views of `size` pixels in. They are of development subjects,
+    unless the data set is all test split. `verify` checks every file against its checksum.
+    """
+    uri = str(data)
+    store = data_store(uri)
+    manifest = read_manifest(store)
+    if verify:
+        for part in manifest.parts:
+            part.fetch(store)
+    audit = Audit.model_validate_json(manifest.audit.fetch(store))
+    inspection = Inspection(uri, manifest.fingerprint, audit)
+    if sheet is None:
+        return inspection
+    if not 8 <= size <= 1024:
+        raise UserError(f"The contact sheet's size is {size}. Choose one from 8 to 1024.")
+    path = Path(sheet).expanduser()
+    if path.suffix.lower() != ".png":
+        raise UserError(f"The contact sheet is a PNG image. Give '{sheet}' the ending .png.")
+    split = "all" if all(map(is_sealed, audit.splits)) else "development"
+    contact_sheet(open_dataset(uri, split), size).save(png := io.BytesIO(), "PNG")
+    open_store(path.parent).write(path.name, png.getvalue())
+    return replace(inspection, sheet=path)
+
+
+def _recipe(
+    source: str | Path | Mapping[str, str | Path], folder: str | Path | None, options: ImportOptions
+) -> Recipe:
+    if re.match(r"\w+://", str(source)):
+        raise UserError(f"{source} is not on this machine. Copy it and its images here first.")
+    if folder is not None or (isinstance(source, str) and source in PUBLIC):
+        origin: dict[str, object] = {"public": str(source), "folder": folder}
+    elif isinstance(source, Mapping) or Path(source).suffix.lower() not in (".yaml", ".yml"):
+        origin = {"table": source}
+    else:
+        return read_recipe(Path(source).expanduser(), options)
+    return anchored(make_recipe(origin, options, "import"), Path.cwd())
+
+
+def _load(recipe: Recipe) -> tuple[Table, Recipe]:
+    """The table, and the recipe with any defaults that a public data set brings."""
+    if recipe.public is not None:
+        if recipe.public not in PUBLIC:
+            advice = nearest(recipe.public, PUBLIC)
+            raise UserError(f"'{recipe.public}' is not a public data set. {advice}")
+        if recipe.folder is None:
+            raise UserError(f"Name the download's folder: cbm-tune import {recipe.public} FOLDER")
+        return PUBLIC[recipe.public](recipe.folder, recipe)
+    if not recipe.table:
+        raise UserError("The recipe names no table. Add `table: FILE`.")
+    if lacking := [key for key in ("images", "label", "concepts") if not getattr(recipe, key)]:
+        raise UserError(
+            f"An import needs --{' and --'.join(lacking)}. See `cbm-tune import --help`."
+        )
+    if isinstance(recipe.table, dict):
+        return read_splits(recipe.table, recipe.wanted, recipe.sheet), recipe
+    return read_table(recipe.table, recipe.wanted, recipe.sheet), recipe

@@ -1,0 +1,15 @@
+"""The papers' data sets, as downloaded. Each module makes a table and a recipe of its files."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from cbmtune.datasets.public import appendicitis, awa2, celeba, cub
+from cbmtune.datasets.recipe import Recipe
+from cbmtune.datasets.tables import Table
+
+PUBLIC: dict[str, Callable[[Path, Recipe], tuple[Table, Recipe]]] = {
+    "appendicitis": appendicitis.load,
+    "awa2": awa2.load,
+    "celeba": celeba.load,
+    "cub": cub.load,
+}

@@ -1,0 +1,197 @@
+"""The `import` and `inspect` commands."""
+
+import re
+import shlex
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cbmtune.cluster.errors import UserError
+
+_LOG_EVERY_SECONDS = 10
+
+
+@click.command("import", short_help="Make a data set from a table and its images.")
+@click.argument("sources", nargs=-1, required=True, metavar="TABLE")
+@click.option("--out", required=True, metavar="DATA", help="A folder or an s3:// URI.")
+@click.option("--images", metavar="PATTERN", help="A row's files, such as '{case}_*.jpg'.")
+@click.option("--label", metavar="COL", help="The column to predict.")
+@click.option("--concepts", multiple=True, metavar="A,B,C", help="The columns of findings.")
+@click.option(
+    "--class",
+    "classes",
+    multiple=True,
+    metavar="NAME[=V1,V2]",
+    help="A class; repeat it, with the positive one last. Other rows are left out.",
+)
+@click.option("--id", metavar="COL", help="Rows that share it are one subject.")
+@click.option("--group", metavar="COL", help="What must never straddle folds, such as the patient.")
+@click.option("--fold", metavar="COL", help="Your own folds.")
+@click.option("--split", metavar="COL", help="A column that says train, val or test.")
+@click.option("--test", type=float, metavar="SHARE", help="Seal this share as the test split.")
+@click.option("--seed", type=int, metavar="N", help="For --test and --patches.  [default: 0]")
+@click.option("--sheet", metavar="NAME", help="The sheet of a workbook.")
+@click.option("--map", multiple=True, metavar="COL:OLD=NEW", help="Rename a value; repeat it.")
+@click.option("--multi", multiple=True, metavar="COL=SEP", help="Cells list several findings.")
+@click.option("--bins", multiple=True, metavar="COL=E1,E2", help="Cut a number at these edges.")
+@click.option("--continuous", multiple=True, metavar="COL", help="Keep a column as numbers.")
+@click.option("--categorical", multiple=True, metavar="COL", help="Read a column as categories.")
+@click.option("--missing", multiple=True, metavar="TEXT", help="A value that means not recorded.")
+@click.option(
+    "--blank",
+    type=click.Choice(["missing", "absent"]),
+    help="What an empty concept cell means.  [default: missing]",
+)
+@click.option("--decimal", type=click.Choice(["point", "comma"]), help="How to read 1,234.")
+@click.option("--size", type=int, metavar="N", help="The longest stored side.  [default: 512]")
+@click.option("--crop", metavar="L,T,R,B", help="Cut this box, in pixels, from every image.")
+@click.option("--mask", metavar="PATTERN", help="A row's masks. Images are cut around them.")
+@click.option("--cut/--no-cut", default=None, help="--no-cut keeps masks with whole images.")
+@click.option(
+    "--mask-margin", type=float, metavar="SHARE", help="Room around a mask.  [default: 0.25]"
+)
+@click.option(
+    "--ultrasound/--no-ultrasound", default=None, help="Inpaint marks, trim and equalise scans."
+)
+@click.option("--patches", type=int, metavar="N", help="Turn each image into N patch views.")
+@click.option(
+    "--frames", type=int, metavar="N", help="The most views from one file.  [default: 16]"
+)
+@click.option(
+    "--square",
+    type=click.Choice(["stretch", "pad", "crop"]),
+    help="How a view is made square for the model.  [default: stretch]",
+)
+@click.option("--concept-set", type=click.Choice([312, 112]), help="For cub.  [default: 312]")
+@click.option("--skip-unreadable", is_flag=True, default=None, help="List bad images and go on.")
+@click.option("--overwrite", is_flag=True, help="Replace the data set at --out.")
+@click.option("--address", metavar="ADDRESS", help="Prepare the images on this Ray cluster.")
+def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
+    """Make a data set from a CSV, Excel or Parquet table and the images that it names.
+
+    \b
+      cbm-tune import cases.xlsx --out data --images 'scans/{case}_*.png' --id case \\
+        --label diagnosis --class benign --class malignant --concepts shape,margin
+      cbm-tune import train=a.csv val=b.csv test=c.csv --out data ...
+      cbm-tune import recipe.yaml --out data
+      cbm-tune import appendicitis|awa2|celeba|cub FOLDER --out data
+
+    A pattern is relative to the table's folder. In it, {column} stands for a cell and * for any
+    text. Every match is a view.
+    """
+    from cbmtune.datasets.api import import_data
+
+    source, folder = _source(sources)
+    flags["columns"] = _column_rules(flags)
+    flags["concepts"] = ",".join(flags["concepts"]) or None
+    options = {name: value for name, value in flags.items() if value not in (None, (), {})}
+    with _progress() as progress:
+        imported = import_data(source, folder, out=out, progress=progress, **options)
+    click.echo(str(imported))
+    data = shlex.quote(out)
+    click.echo(f"\nSee the images:  cbm-tune inspect {data}")
+    click.echo(f"Start a search:  cbm-tune sweep data={data}")
+
+
+@click.command("inspect", short_help="Show what was imported, and what looks wrong.")
+@click.argument("data")
+@click.option("--all", "everything", is_flag=True, help="List every case of every finding.")
+@click.option("--sheet", metavar="FILE.png", help="The contact sheet.  [default: NAME-sheet.png]")
+@click.option("--no-sheet", is_flag=True, help="Draw no contact sheet.")
+@click.option("--size", default=160, show_default=True, help="The side of a view on the sheet.")
+@click.option("--verify", is_flag=True, help="Check every file against its checksum.")
+@click.option("--recipe", is_flag=True, help="Print only the recipe that made the data set.")
+@click.option("--json", "as_json", is_flag=True, help="Print only the audit, as JSON.")
+def inspect_command(
+    data: str,
+    everything: bool,
+    sheet: str | None,
+    no_sheet: bool,
+    size: int,
+    verify: bool,
+    recipe: bool,
+    as_json: bool,
+) -> None:
+    """Show a data set's counts and audit, and draw its images as a model will see them."""
+    from cbmtune.cluster.documents import dump_yaml
+    from cbmtune.datasets.api import inspect
+    from cbmtune.datasets.describing import describe
+
+    if not (sheet or no_sheet or recipe or as_json):
+        sheet = re.sub(r"[^\w.-]+", "-", Path(data).resolve().name) + "-sheet.png"
+    found = inspect(data, sheet=None if no_sheet else sheet, size=size, verify=verify)
+    if recipe:
+        click.echo(dump_yaml(found.audit.recipe), nl=False)
+    elif as_json:
+        click.echo(found.audit.model_dump_json(indent=2))
+    else:
+        click.echo(describe(found.audit, found.uri, everything))
+        if verify:
+            click.echo("\nEvery file matches its checksum.")
+        if found.sheet:
+            click.echo(f"\nContact sheet: {found.sheet}")
+
+
+def _source(sources: tuple[str, ...]) -> tuple[str | dict[str, str], str | None]:
+    """The arguments as a table or recipe, as named tables, or as a public name and its folder."""
+    named = [re.fullmatch(r"([\w -]+)=(.+)", each) for each in sources if not Path(each).exists()]
+    if len(tables := {match[1]: match[2] for match in named if match}) == len(sources):
+        return tables, None
+    if len(sources) == 1:
+        return sources[0], None
+    if len(sources) == 2 and sources[0].isalnum():
+        return sources[0], sources[1]
+    raise UserError(
+        f"Got {len(sources)} tables: {', '.join(sources[:4])}. Give each its own split, as in "
+        "train=a.csv test=b.csv. Put quotes around a pattern, and no spaces in a list."
+    )
+
+
+def _column_rules(flags: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Take the per-column options out of `flags`, in the form that a recipe gives them."""
+    rules: dict[str, dict[str, Any]] = defaultdict(dict)
+
+    def parts(option: str, form: str, example: str) -> Iterator[tuple[str, ...]]:
+        for text in flags.pop(option):
+            if not (match := re.fullmatch(form, text)):
+                raise UserError(f"--{option} is '{text}'. Write it like --{option} '{example}'.")
+            yield match.groups()
+
+    for column, old, new in parts("map", "([^:]+):(.*)=(.*)", "margin:ill-defined=ill defined"):
+        rules[column].setdefault("map", {})[old] = new
+    for column, separator in parts("multi", "([^=]+)=(.+)", "margin=&"):
+        rules[column].setdefault("separators", []).append(separator)
+    for column, edges in parts("bins", "(.+)=(.+)", "age=40,60"):
+        rules[column]["bins"] = edges
+    for kind in ("continuous", "categorical"):
+        for column in filter(None, ",".join(flags.pop(kind)).split(",")):
+            rules[column]["kind"] = kind
+    return dict(rules)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, and a line now and then in a log."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task("Importing", total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    last = time.monotonic()
+
+    def log(done: int, total: int) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _LOG_EVERY_SECONDS:
+            last = time.monotonic()
+            click.echo(f"Imported {done:,} of {total:,} subjects", err=True)
+
+    yield log
