@@ -10,7 +10,7 @@ from functools import cached_property
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.recipe import Recipe
 from cbmtune.datasets.tables import Table
-from cbmtune.datasets.words import MISSING, fold, spellings, tidy
+from cbmtune.datasets.words import fold, missing_markers, spellings, tidy
 
 Members = Sequence[Sequence[int]]
 """The rows of each subject."""
@@ -33,8 +33,9 @@ class Cells:
         """The column after its value map. Values in `keep` are never taken for missing."""
         rule, cells = recipe.column(name), table.column(name)
         renamed = {fold(old): new or None for old, new in rule.map.items()}
-        markers = (MISSING | set(map(fold, recipe.missing))) - set(map(fold, [*keep, *rule.values]))
         counts = Counter(cells)
+        markers = missing_markers(map(fold, counts)) | set(map(fold, recipe.missing))
+        markers -= set(map(fold, [*keep, *rule.values]))
         shown = {
             cell: renamed.get(fold(cell), None if fold(cell) in markers else tidy(cell))
             for cell in counts

@@ -1,7 +1,6 @@
 """Reading a data set: annotations at once, pixels on demand through the node's cache."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -139,17 +138,19 @@ class _Reader:
     def __init__(self, dataset: Dataset, column: str, size: int) -> None:
         self.dataset, self.column, self.size = dataset, column, size
         self.starts = np.cumsum([0, *(shard.views for shard in dataset._shards)])
-        self.content = lru_cache(maxsize=1)(_shard_content)
+        self.open_shard: tuple[int, list[bytes]] = -1, []
 
     def read(self, views: NDArray[np.int64]) -> NDArray[Any]:
         rows = self.dataset._stored_rows[views]
         shards = np.searchsorted(self.starts, rows, side="right") - 1
-        encoded: list[bytes] = []
-        for shard in dict.fromkeys(shards.tolist()):
-            content = self.content(self.dataset.uri, self.dataset._shards[shard].part)
-            within = rows[shards == shard] - self.starts[shard]
-            encoded += decode_shard(content, self.column, within.tolist())
+        encoded = map(self._encoded, shards.tolist(), (rows - self.starts[shards]).tolist())
         return np.stack(list(in_threads(self._decode, encoded)))
+
+    def _encoded(self, shard: int, row: int) -> bytes:
+        if self.open_shard[0] != shard:
+            content = _shard_content(self.dataset.uri, self.dataset._shards[shard].part)
+            self.open_shard = shard, decode_shard(content, self.column)
+        return self.open_shard[1][row]
 
     def _decode(self, encoded: bytes) -> NDArray[Any]:
         if not encoded:

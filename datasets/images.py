@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 from pydantic import Field, NonNegativeInt, field_validator
 
 from cbmtune.cluster.errors import UserError
@@ -100,8 +100,8 @@ def prepare(file: File, masks: Sequence[File], preparation: Preparation) -> list
         for image, own_mask in _transformed(file, frame, mask, source_hash, preparation):
             unchanged = image is frame.image
             view = View(
-                image=frame.jpeg if unchanged and frame.jpeg else _png(image),
-                mask=_png(own_mask) if own_mask else None,
+                image=frame.jpeg if unchanged and frame.jpeg else _netpbm(image),
+                mask=_netpbm(own_mask) if own_mask else None,
                 source_hash=source_hash,
                 stored_hash=source_hash if unchanged else _pixel_hash(image),
                 skipped_frames=0 if views else max(0, frame.total - preparation.frames),
@@ -112,10 +112,12 @@ def prepare(file: File, masks: Sequence[File], preparation: Preparation) -> list
 
 def square(encoded: bytes, size: int, preparation: Preparation) -> NDArray[np.uint8]:
     """A stored view or mask as uint8 [size, size, 3]."""
-    fit = {"stretch": Image.Image.resize, "pad": ImageOps.pad, "crop": ImageOps.fit}
-    image = Image.open(io.BytesIO(encoded), formats=("PNG", "JPEG"))
-    fitted = fit[preparation.square](image, (size, size), Image.Resampling.BILINEAR)  # type: ignore[operator]
-    return np.asarray(fitted.convert("RGB"))
+    image: Image.Image = Image.open(io.BytesIO(encoded), formats=("PPM", "JPEG"))
+    if preparation.square != "stretch":
+        side = (max if preparation.square == "pad" else min)(image.size)
+        x, y = (image.width - side) // 2, (image.height - side) // 2
+        image = image.crop((x, y, x + side, y + side))
+    return np.asarray(_resized(image, (size, size)).convert("RGB"))
 
 
 def _transformed(
@@ -188,9 +190,10 @@ def _resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return image if image.size == size else image.resize(size, Image.Resampling.BILINEAR)
 
 
-def _png(image: Image.Image) -> bytes:
+def _netpbm(image: Image.Image) -> bytes:
+    """Plain pixels, which the shard compresses several times faster than PNG would."""
     buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=1)
+    image.save(buffer, "PPM")
     return buffer.getvalue()
 
 

@@ -1,6 +1,6 @@
 """Preparing many subjects' images, on this machine's cores or on a Ray cluster."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +26,7 @@ class Prepared:
 
 def prepare_all(
     subjects: Sequence[Subject], preparation: Preparation, address: str | None = None
-) -> Iterator[Prepared]:
+) -> Generator[Prepared, None, None]:
     """Each subject's views, in order. `address` is that of a Ray cluster to do the work."""
     if address:
         batches = _on_cluster(_batches(subjects), preparation, address)
@@ -65,14 +65,14 @@ def _batches(subjects: Sequence[Subject]) -> Iterator[Batch]:
 def _on_cluster(
     batches: Iterator[Batch], preparation: Preparation, address: str
 ) -> Iterator[list[Prepared]]:
-    import ray
-
     from cbmtune.cluster.connect import connect
 
-    with connect(address):
+    with connect(address) as cluster:
+        import ray
+
         task = ray.remote(_prepare_batch)
         started = (task.remote(preparation, _portable(batch)).future() for batch in batches)
-        yield from in_order(started, ahead=2 * int(ray.cluster_resources().get("CPU", 1)) + 1)
+        yield from in_order(started, ahead=2 * cluster.cpus + 1)
 
 
 def _portable(batch: Batch) -> Batch:

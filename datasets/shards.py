@@ -82,16 +82,16 @@ def encode_shard(subjects: Mapping[str, Sequence[View]]) -> bytes:
     )
 
 
-def decode_shard(content: bytes | memoryview, column: str, rows: Sequence[int]) -> list[bytes]:
-    """Some of a shard's encoded "views" or "masks", counted over all of its subjects."""
-    blobs = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)[column].values
-    return [blobs[row].as_py() for row in rows]
+def decode_shard(content: bytes | memoryview, column: str) -> list[bytes]:
+    """A shard's encoded "views" or "masks", of all its subjects in turn."""
+    return list(pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)[column].values.to_pylist())
 
 
 def _file(columns: dict[str, pa.Array]) -> bytes:
     batch = pa.record_batch(list(columns.values()), names=list(columns))
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, batch.schema) as writer:
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with pa.ipc.new_file(sink, batch.schema, options=options) as writer:
         writer.write_batch(batch)
     return bytes(sink.getvalue())
 

@@ -17,7 +17,7 @@ from cbmtune.datasets.patterns import Pattern
 from cbmtune.datasets.recipe import Recipe
 from cbmtune.datasets.schema import Schema
 from cbmtune.datasets.splits import given_folds, given_splits, required, seal_share
-from cbmtune.datasets.tables import Table
+from cbmtune.datasets.tables import PATIENT_COLUMN, Table
 from cbmtune.datasets.words import fold, tidy
 
 
@@ -47,6 +47,8 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
     if recipe.group:
         cells = Cells.read(table, recipe.group, recipe, members)
         groups = [cells.spelling[word] for word in required(cells, cells.agreed(), "group")]
+    else:
+        findings += _ungrouped(table, recipe, members)
     if recipe.fold:
         folds = given_folds(Cells.read(table, recipe.fold, recipe, members), splits)
     subjects = [
@@ -151,6 +153,19 @@ def _splits(table: Table, recipe: Recipe, members: Members) -> list[str]:
         own = replace(table, columns={"the split": table.splits})
         return given_splits(Cells.read(own, "the split", recipe, members))
     return ["train"] * len(members)
+
+
+def _ungrouped(table: Table, recipe: Recipe, members: Members) -> list[Finding]:
+    cases = []
+    for name in {
+        fold(name): name for name in filter(PATIENT_COLUMN.fullmatch, table.columns)
+    }.values():
+        words = Cells.read(table, name, recipe, members).words
+        subjects = Counter(filter(None, (words[rows[0]] for rows in members)))
+        if repeated := sum(count > 1 for count in subjects.values()):
+            cases.append(f"{name}: {repeated:,} values belong to several subjects")
+    summary = "Columns that seem to name patients, who will straddle folds without --group"
+    return finding("ungrouped", summary, cases)
 
 
 def _oddities(labels: Cells, encoded: Sequence[Encoded]) -> list[Finding]:

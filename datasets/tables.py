@@ -6,8 +6,10 @@ the columns which the user named.
 
 import csv
 import io
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, time
 from functools import partial
@@ -20,7 +22,10 @@ from numpy.typing import NDArray
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.words import fold
 
-MAX_BYTES = 500_000_000
+MAX_BYTES = 200_000_000
+PATIENT_COLUMN = re.compile(
+    r"(patient|subject|participant|case)[ _.-]?(id|no|nr|number)?|mrn", re.I
+)
 _HEADER_WITHIN = 100
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -29,6 +34,10 @@ Rows = Iterator[Sequence[str]]
 
 class MissingColumn(UserError):
     """A table lacks a column that was named."""
+
+
+class _OpenQuote(UserError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -57,9 +66,10 @@ class Table:
 def read_splits(paths: Mapping[str, Path], wanted: Sequence[str], sheet: str | None) -> Table:
     """Several tables as one, each of them a split."""
     tables = {split: read_table(path, wanted, sheet) for split, path in paths.items()}
-    parts = tables.values()
+    parts = list(tables.values())
+    names = [name for name in parts[0].columns if all(name in part.columns for part in parts)]
     return Table(
-        columns={name: [cell for part in parts for cell in part.columns[name]] for name in wanted},
+        columns={name: [cell for part in parts for cell in part.columns[name]] for name in names},
         places=[place for part in parts for place in part.places],
         folders=[folder for part in parts for folder in part.folders],
         splits=[split for split, part in tables.items() for _ in part.places],
@@ -67,7 +77,7 @@ def read_splits(paths: Mapping[str, Path], wanted: Sequence[str], sheet: str | N
 
 
 def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None) -> Table:
-    """The wanted columns of a file, without its title, header and empty rows."""
+    """The wanted columns and any that names patients, without title, header and empty rows."""
     suffix = path.suffix.lower()
     if sheet is not None and suffix not in _SPREADSHEETS:
         raise UserError(f"{path} is not a workbook, so it has no sheets. Leave out --sheet.")
@@ -81,20 +91,21 @@ def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None) -> T
 
     headers = [_Header.find(name, rows, wanted) for name, rows in readings]
     best = max(headers, key=lambda header: header.merit)
-    positions = [best.position(name) for name in wanted]
+    patients = {name: at for at, name in enumerate(best.names) if PATIENT_COLUMN.fullmatch(name)}
+    positions = patients | {name: best.position(name) for name in wanted}
     if len(fitting := {each.source for each in headers if each.merit[0] == best.merit[0]}) > 1:
         names = " and ".join(sorted(fitting))
         raise UserError(f"{names} all have these columns. Choose one with --sheet.")
 
-    columns: list[list[str]] = [[] for _ in wanted]
+    columns: dict[str, list[str]] = {name: [] for name in positions}
     places = []
     for place, row in best.body():
         places.append(place)
-        for cells, position in zip(columns, positions, strict=True):
-            cells.append(sys.intern(row[position].strip()) if position < len(row) else "")
+        for name, position in positions.items():
+            columns[name].append(sys.intern(row[position].strip()) if position < len(row) else "")
     if not places:
         raise UserError(f"{best.source} has a header but no rows. Check that it is the right file.")
-    return Table(dict(zip(wanted, columns, strict=True)), places, [path.parent] * len(places))
+    return Table(columns, places, [path.parent] * len(places))
 
 
 def read_bytes(path: Path) -> bytes:
@@ -133,12 +144,13 @@ class _Header:
     def find(cls, source: str, rows: Callable[[], Rows], wanted: Sequence[str]) -> "_Header":
         sought = {fold(name) for name in wanted}
         best = cls(source, rows, 0, [], (0, 0))
-        for number, row in enumerate(islice(rows(), _HEADER_WITHIN), 1):
-            names = {fold(cell) for cell in row} - {""}
-            if (merit := (len(sought & names), len(names))) > best.merit:
-                best = cls(source, rows, number, [cell.strip() for cell in row], merit)
-            if sought <= names:
-                break
+        with suppress(_OpenQuote):  # It may be the delimiter that is wrong.
+            for number, row in enumerate(islice(rows(), _HEADER_WITHIN), 1):
+                names = {fold(cell) for cell in row} - {""}
+                if (merit := (len(sought & names), len(names))) > best.merit:
+                    best = cls(source, rows, number, [cell.strip() for cell in row], merit)
+                if sought <= names:
+                    break
         return best
 
     def position(self, name: str) -> int:
@@ -167,20 +179,20 @@ class _Header:
 
 def _text_rows(path: Path, text: str, delimiter: str) -> Rows:
     lines = io.StringIO(text, newline="")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    number = start = 0
+    read = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+    number, start = 1, 0
     try:
-        for number, row in enumerate(reader, 1):  # noqa: B007
-            # An unclosed quote would take all later rows into one cell.
-            spanned, start = text[start : lines.tell()], lines.tell()
-            runs_on = start == len(text) and spanned.count('"') % 2
-            if runs_on and row and "\n" in row[-1].strip() and len(row) > 1:
-                raise csv.Error
+        for row in read(lines):
+            source, start = text[start : lines.tell()].strip(), lines.tell()
+            # A stray quote takes the following rows into its cell, which only strictness notices.
+            if "\n" in source or "\r" in source:
+                list(read(io.StringIO(source, newline=""), strict=True))
             yield row
-        return
+            number += 1
     except csv.Error:
-        pass
-    raise UserError(f"{path.name} has a quote near row {number} that never closes. Close it.")
+        raise _OpenQuote(
+            f"{path.name} row {number} has a quote that never closes. Close it."
+        ) from None
 
 
 def _sheets(path: Path, chosen: str | None) -> list[tuple[str, Callable[[], Rows]]]:

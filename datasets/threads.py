@@ -15,7 +15,7 @@ def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     with ThreadPoolExecutor(cores) as pool:
-        yield from in_order((pool.submit(work, item) for item in items), ahead=4 * cores)
+        yield from in_order((pool.submit(work, item) for item in items), ahead=3 * cores)
 
 
 def in_order(started: Iterable[Future[Result]], ahead: int) -> Iterator[Result]:

@@ -13,7 +13,8 @@ NO = frozenset(
     | {"nein", "non", "falsch", "faux"}
 )
 MISSING = frozenset(
-    {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "not applicable", "not available"}
+    {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "--", "–", "—"}
+    | {"unknown", "not applicable", "not available"}
 )
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]00?")
@@ -41,6 +42,13 @@ def is_yes_or_no(folded: Iterable[str]) -> bool:
     # Beside 0, -1 is a third state, and beside y, x is a letter.
     distinct_pair = {"0", "-1"} <= values or {"x", "y"} <= values
     return values <= YES | NO and not distinct_pair
+
+
+def missing_markers(folded: Iterable[str]) -> frozenset[str]:
+    """The words that mean "not recorded" here. A dash does, unless it answers a plus or a yes."""
+    others = set(folded) - MISSING - {"-", ""}
+    dash_means_no = others <= YES or any(word.strip("+") == "" for word in others)
+    return MISSING if dash_means_no else MISSING | {"-"}
 
 
 def some(items: Sequence[str], most: int = 5) -> str:

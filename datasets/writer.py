@@ -7,7 +7,7 @@ holds no data set, or the whole of its old one.
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -135,13 +135,14 @@ class _Writer:
         names = sorted(dict.fromkeys(subject.split for subject in subjects), key=is_sealed)
         order = sorted(range(len(subjects)), key=lambda at: names.index(subjects[at].split))
         results = prepare_all([subjects[at] for at in order], preparation, options.address)
-        for done, (position, result) in enumerate(zip(order, results, strict=True), 1):
-            self.unreadable += result.unreadable
-            # After a failure the rest is still read, so that one message names every bad file.
-            if options.skip_unreadable or not self.unreadable:
-                self._add(position, subjects[position], result)
-            if options.progress:
-                options.progress(done, len(order))
+        with closing(results):
+            for done, (position, result) in enumerate(zip(order, results, strict=True), 1):
+                self.unreadable += result.unreadable
+                # After a failure the rest is still read, so that one message names every bad file.
+                if options.skip_unreadable or not self.unreadable:
+                    self._add(position, subjects[position], result)
+                if options.progress:
+                    options.progress(done, len(order))
         if self.unreadable and not (options.skip_unreadable and self.stored):
             way_out = "" if options.skip_unreadable else ", or add --skip-unreadable"
             headline = f"{len(self.unreadable):,} image(s) cannot be used. Mend them{way_out}."
