@@ -118,7 +118,7 @@ class _Entry:
             assert self._layout() == layout, "fill changed its shape or type"
         self._write(layout.position(start), values.reshape(-1).view(np.uint8).data)
         os.fsync(self.file)
-        self._write(_PAGE, b"\x01" * len(values))
+        self._write(_PAGE + start, b"\x01" * len(values))
 
     def _write(self, position: int, content: bytes | memoryview) -> None:
         self.file.seek(position)
