@@ -1,3 +1,48 @@
-"""Hyperparameter search for concept bottleneck models."""
+"""Hyperparameter search for concept bottleneck models.
+
+Each command of `cbm-tune` is a function here. Its module is imported on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cbmtune.cbm.model import Model
+    from cbmtune.cluster.errors import UserError
+    from cbmtune.datasets.api import import_data, inspect
+    from cbmtune.tuning.driver import sweep
+    from cbmtune.tuning.predicting import evaluate, predict, predict_data
+    from cbmtune.tuning.summary import best, status
+    from cbmtune.tuning.training import train
 
 __version__ = "0.1.0"
+__all__ = [
+    "Model",
+    "UserError",
+    "best",
+    "evaluate",
+    "import_data",
+    "inspect",
+    "predict",
+    "predict_data",
+    "status",
+    "sweep",
+    "train",
+]
+
+_MODULES = {
+    "cbm.model": ("Model",),
+    "cluster.errors": ("UserError",),
+    "datasets.api": ("import_data", "inspect"),
+    "tuning.driver": ("sweep",),
+    "tuning.predicting": ("evaluate", "predict", "predict_data"),
+    "tuning.summary": ("best", "status"),
+    "tuning.training": ("train",),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"cbmtune.{module}"), name)
+    raise AttributeError(f"module 'cbmtune' has no attribute '{name}'")

@@ -34,7 +34,7 @@ def builtin_store() -> Store:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             if not store.exists(MANIFEST):
-                write_dataset(_cohort(), Preparation(), store, Options())
+                write_dataset(_cohort(), Preparation(size=8), store, Options())
     return store
 
 

@@ -1,0 +1,146 @@
+"""An encoder: pixels to one vector a view, split into a frozen and a trained part.
+
+The frozen part's output can be computed once and cached. With `finetune: none` that is the whole
+network, with `last` everything before the last block, and with `all` nothing.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from cbmtune.cbm.augment import AUGMENTATIONS
+from cbmtune.cbm.backbones import create_backbone
+from cbmtune.cbm.config import Config
+from cbmtune.cbm.hardware import Precision
+from cbmtune.cbm.pretrained import Pretrained
+from cbmtune.cluster.errors import UserError
+
+
+class _ReachedError(Exception):
+    """Ends a forward pass at the last block, and carries that block's input."""
+
+
+class Encoder(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: Config, pretrained: Pretrained, precision: Precision) -> None:
+        super().__init__()
+        self.finetune, self.augment, self.precision = config.finetune, config.augment, precision
+        self.batchnorm = config.batchnorm
+        self.network = create_backbone(pretrained, config.size).eval()
+        self.network.to(memory_format=torch.channels_last)
+        for name in ("mean", "std"):
+            self.register_buffer(
+                name, torch.tensor(self.network.pretrained_cfg[name])[:, None, None]
+            )
+        self.network.requires_grad_(config.finetune == "all")
+        blank = torch.zeros(1, 3, config.size, config.size)
+        try:
+            with torch.no_grad():
+                self.width: int = self._whole(blank).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"size: {config.encoder} cannot take {config.size} px ({error}). Try its own size."
+            ) from error
+        self.tail = self._find_tail(blank) if config.finetune == "last" else []
+        for module in self.tail:
+            module.requires_grad_(True)
+
+    def frozen(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """What `forward` reads, from uint8 [V, S, S, 3]. A generator turns augmentation on."""
+        if self.finetune == "all":
+            return pixels
+        with torch.no_grad():
+            views = self._normalise(pixels, generator)
+            with self._autocast():
+                run = self._before(self.tail[0], views) if self.tail else self._whole(views)
+        return run.float()
+
+    def forward(self, rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """The trained part: from `frozen`'s output to [V, width]."""
+        if self.finetune == "none":
+            return rows
+        if self.finetune == "all":
+            rows = self._normalise(rows, generator)
+        elif rows.ndim == 4:
+            rows = rows.contiguous(memory_format=torch.channels_last)
+        with self._autocast():
+            return (self._through(self.tail, rows) if self.tail else self._whole(rows)).float()
+
+    def train(self, mode: bool = True) -> Self:
+        """Only the trained part ever leaves evaluation mode."""
+        super().train(False)
+        for part in [self.network] if self.finetune == "all" else self.tail:
+            for module in part.modules():
+                frozen = self.batchnorm == "frozen" and hasattr(module, "running_mean")
+                module.training = mode and not frozen
+        return self
+
+    def trained_state(self) -> dict[str, Tensor]:
+        """The parameters and statistics that training changes."""
+        parts = [self.network] if self.finetune == "all" else self.tail
+        names = tuple(f"{n}." for n, module in self.named_modules() if module in parts)
+        return {name: value for name, value in self.state_dict().items() if name.startswith(names)}
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.mean.device.type, torch.bfloat16, self.precision == "bfloat16")
+
+    def _normalise(self, pixels: Tensor, generator: torch.Generator | None) -> Tensor:
+        views = pixels.permute(0, 3, 1, 2) / 255
+        if generator is not None and self.augment != "none":
+            views = AUGMENTATIONS[self.augment](views, generator)
+        return views.sub_(self.mean).div_(self.std).contiguous(memory_format=torch.channels_last)
+
+    def _whole(self, views: Tensor) -> Tensor:
+        return self._through([], self.network.forward_features(views))
+
+    def _through(self, modules: list[nn.Module], x: Tensor) -> Tensor:
+        for module in modules:
+            x = module(x)
+        vectors: Tensor = self.network.forward_head(x)
+        return vectors
+
+    def _before(self, block: nn.Module, views: Tensor) -> Tensor:
+        def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            raise _ReachedError(inputs[0])
+
+        with block.register_forward_pre_hook(stop):
+            try:
+                self.network.forward_features(views)
+            except _ReachedError as reached:
+                block_input: Tensor = reached.args[0]
+                return block_input
+        raise RuntimeError("the last block was never reached")
+
+    def _later_modules(self, path: str) -> Iterator[nn.Module]:
+        """A module, then its later siblings, then those of each of its ancestors."""
+        yield self.network.get_submodule(path)
+        while path:
+            path, _, name = path.rpartition(".")
+            children = dict(self.network.get_submodule(path).named_children())
+            yield from list(children.values())[list(children).index(name) + 1 :]
+
+    @torch.no_grad()
+    def _find_tail(self, blank: Tensor) -> list[nn.Module]:
+        """The last block and what follows it, checked to give what the whole network gives."""
+        probe = torch.linspace(-1, 1, blank.numel()).view_as(blank)
+        with suppress(RuntimeError, TypeError, AttributeError, IndexError):
+            later = list(self._later_modules(self.network.feature_info[-1]["module"]))
+            ran: list[nn.Module] = []
+            hooks = [m.register_forward_pre_hook(lambda m, _: ran.append(m)) for m in later]
+            expected = self._through([], self.network.forward_features(probe))
+            ran.clear()
+            self.network.forward_features(probe)
+            for hook in hooks:
+                hook.remove()
+            tail = ran[ran.index(later[0]) :]
+            learns = any(True for _ in tail[0].parameters())
+            if learns and self._through(tail, self._before(tail[0], probe)).allclose(expected):
+                return tail
+        raise UserError(
+            "finetune: this encoder has no last block that can be trained apart. Use none or all."
+        )

@@ -1,0 +1,80 @@
+"""Fused Adam for a stack whose members differ in rate, penalty and number of steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How a member is updated during one epoch."""
+
+    rate: float
+    weight_decay: float
+    steps_done: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Neighbouring members of one pace, which a single kernel call updates."""
+
+    pace: Pace
+    rows: slice
+    parameters: list[Tensor]
+    means: list[Tensor]
+    squares: list[Tensor]
+    counts: list[Tensor]
+
+
+class Adam:
+    """Adam on parameters [M, ...]; given a single pace, on parameters of any shape."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = list(parameters)
+        self.means = [torch.zeros_like(p) for p in self.parameters]
+        self.squares = [torch.zeros_like(p) for p in self.parameters]
+        self.runs: list[_Run] = []
+
+    def begin(self, paces: Sequence[Pace], step: int) -> None:
+        """Take each member's pace for an epoch that continues at `step`."""
+        self.runs, start = [], 0
+        for pace, members in groupby(paces):
+            stop = start + len(list(members))
+            rows = slice(start, stop) if len(paces) > 1 else slice(None)
+            parameters, means, squares = (
+                [tensor.detach()[rows] for tensor in tensors]
+                for tensors in (self.parameters, self.means, self.squares)
+            )
+            done = float(pace.steps_done + step)
+            counts = [torch.full((), done, device=p.device) for p in parameters]
+            self.runs.append(_Run(pace, rows, parameters, means, squares, counts))
+            start = stop
+
+    def step(self, step: int) -> None:
+        """Apply and clear the gradients, for the members whose epoch has this step."""
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+        for run in self.runs:
+            if step < run.pace.steps:
+                adam(
+                    run.parameters,
+                    gradients if len(self.runs) == 1 else [g[run.rows] for g in gradients],
+                    run.means,
+                    run.squares,
+                    [],
+                    run.counts,
+                    fused=True,
+                    amsgrad=False,
+                    beta1=0.9,
+                    beta2=0.999,
+                    lr=run.pace.rate,
+                    weight_decay=run.pace.weight_decay,
+                    eps=1e-8,
+                    maximize=False,
+                )
+        for parameter in self.parameters:
+            parameter.grad = None

@@ -1,0 +1,44 @@
+"""The `cbm-tune` command."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from cbmtune import __version__
+from cbmtune.cluster.errors import UserError
+from cbmtune.tuning.cli import models, runs
+from cbmtune.tuning.cli.cluster import cluster_command
+from cbmtune.tuning.cli.data import import_command, inspect_command
+
+_COMMANDS = {
+    "import": import_command,
+    "inspect": inspect_command,
+    "sweep": runs.sweep_command,
+    "status": runs.status_command,
+    "best": runs.best_command,
+    "train": models.train_command,
+    "predict": models.predict_command,
+    "evaluate": models.evaluate_command,
+    "cluster": cluster_command,
+}
+
+
+class _InOrderOfUse(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_InOrderOfUse, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(__version__)
+def cli() -> None:
+    """Find the best concept bottleneck model for your images and findings."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        cli(arguments, prog_name="cbm-tune")
+    except UserError as error:
+        sys.exit(f"Error: {error}")

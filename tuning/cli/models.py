@@ -1,0 +1,85 @@
+"""The commands `train`, `predict` and `evaluate`."""
+
+import json
+import shlex
+from dataclasses import asdict
+
+import click
+
+from cbmtune.cluster.errors import UserError
+
+
+@click.command()
+@click.argument("source", metavar="RUN|CONFIG")
+@click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--out", required=True, help="Folder or s3:// URI for the model.")
+@click.option("--overwrite", is_flag=True, help="Replace a model that is there.")
+def train_command(source: str, words: tuple[str, ...], out: str, overwrite: bool) -> None:
+    """Refit a run's winner, or a YAML configuration, on all development subjects."""
+    from cbmtune.cluster.paths import resolve_output
+    from cbmtune.tuning.spec import parse_overrides
+    from cbmtune.tuning.training import train
+
+    overrides = parse_overrides(words)
+    if misplaced := overrides.keys() & {"source", "out", "overwrite"}:
+        raise UserError(f"'{misplaced.pop()}' is not a setting. See `cbm-tune train --help`.")
+    model = train(source, out, overwrite, **overrides)
+    place = resolve_output(out)
+    mask = " --mask MASK" if model.card.preparation.mask else ""
+    click.echo(
+        f"The model is in {place}\nNext: cbm-tune predict {shlex.quote(place)} IMAGE...{mask}"
+    )
+
+
+@click.command()
+@click.argument("model")
+@click.argument("images", nargs=-1, metavar="[IMAGE]...")
+@click.option("--set", "known", multiple=True, metavar="CONCEPT=VALUE", help="Correct a concept.")
+@click.option("--mask", "masks", multiple=True, help="Each image's mask, if the model needs them.")
+@click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
+@click.option("--data", help="Predict for every subject of this data set.")
+@click.option("--split", default="all", show_default=True, help="Which split of --data.")
+@click.option("--out", metavar="FILE.csv", help="Where the rows for --data go.")
+def predict_command(
+    model: str,
+    images: tuple[str, ...],
+    known: tuple[str, ...],
+    masks: tuple[str, ...],
+    as_json: bool,
+    data: str | None,
+    split: str,
+    out: str | None,
+) -> None:
+    """Predict for one subject's views, or for a whole data set."""
+    if bool(images) == bool(data) or bool(data) != bool(out):
+        raise UserError("Give one subject's images, or else both --data DATA and --out FILE.csv.")
+    if wrong := next((word for word in known if "=" not in word), None):
+        raise UserError(f"--set is '{wrong}'. Write CONCEPT=VALUE.")
+    corrections = {name: value for name, _, value in (word.partition("=") for word in known)}
+
+    from cbmtune.cbm.tables import to_csv
+    from cbmtune.cluster.paths import resolve_output
+    from cbmtune.cluster.storage import open_store
+    from cbmtune.tuning.cli.display import describe_answer
+    from cbmtune.tuning.predicting import predict, predict_data
+
+    if data and out:
+        rows = predict_data(model, data, split, corrections)
+        folder, _, name = resolve_output(out).rpartition("/")
+        open_store(f"{folder}/").write(name, to_csv(rows, list(rows[0])))
+        click.echo(f"Predictions for {len(rows)} subjects are in {folder}/{name}")
+    else:
+        answer = predict(model, images, corrections, masks)
+        click.echo(json.dumps(asdict(answer), indent=2) if as_json else describe_answer(answer))
+
+
+@click.command()
+@click.argument("model")
+@click.option("--data", required=True, help="An imported data set.")
+@click.option("--split", help="Default: the test split, or all subjects if there is none.")
+def evaluate_command(model: str, data: str, split: str | None) -> None:
+    """Score a model on subjects that it has not seen."""
+    from cbmtune.tuning.cli.display import describe_evaluation
+    from cbmtune.tuning.predicting import evaluate
+
+    click.echo(describe_evaluation(evaluate(model, data, split)))

@@ -1,0 +1,43 @@
+"""The commands `sweep`, `status` and `best`."""
+
+import click
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[SPEC] [KEY=VALUE]...")
+def sweep_command(words: tuple[str, ...]) -> None:
+    """Search for the best configuration, or resume that search.
+
+    SPEC is a YAML file. KEY=VALUE overrides it, as in data=breast trials=32 space.lr=1e-3.
+    With neither, the built-in data is searched offline.
+    """
+    from cbmtune.tuning.cli.display import describe_run
+    from cbmtune.tuning.spec import parse_overrides
+
+    spec = words[0] if words and "=" not in words[0] else None
+    overrides = parse_overrides(words[1:] if spec else words)
+
+    from cbmtune.tuning.driver import sweep
+
+    click.echo(describe_run(sweep(spec, **overrides)))
+
+
+@click.command()
+@click.argument("run")
+@click.option("--top", default=10, type=click.IntRange(1), help="Rows of the leaderboard to show.")
+def status_command(run: str, top: int) -> None:
+    """Show a run's progress and leaderboard, live or finished."""
+    from cbmtune.tuning.cli.display import describe_run
+    from cbmtune.tuning.summary import status
+
+    click.echo(describe_run(status(run), top))
+
+
+@click.command()
+@click.argument("run")
+def best_command(run: str) -> None:
+    """Print the winning configuration as YAML."""
+    from cbmtune.cluster.documents import dump_yaml
+    from cbmtune.tuning.summary import best
+
+    click.echo(dump_yaml(best(run).model_dump()), nl=False)

@@ -1,0 +1,245 @@
+"""One task's stack, from its first epoch or its checkpoint to its entries in the ledger."""
+
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from cbmtune.cbm.batches import Member
+from cbmtune.cbm.config import digest
+from cbmtune.cbm.feed import Inputs
+from cbmtune.cbm.metrics import Array
+from cbmtune.cbm.model import as_prediction, serialise
+from cbmtune.cbm.scoring import Scorer, objective
+from cbmtune.cbm.stack import Logits, Stack
+from cbmtune.tuning import kept
+from cbmtune.tuning.ledger import DamagedError, Fit, Ledger, Record, at_once, pack, unpack
+from cbmtune.tuning.pruning import HALVING
+from cbmtune.tuning.tasks import Order, Task
+
+
+@dataclass
+class _Live:
+    """A fit in the making."""
+
+    order: Order
+    fit: Fit
+    arrays: dict[str, Array] = field(default_factory=dict)
+
+    def update(self, **fields: object) -> None:
+        self.fit = self.fit.model_copy(update=fields)
+
+
+class _Checkpoint(Record):
+    epoch: int
+    step: int
+    fits: list[Fit]
+
+
+class Fitting:
+    """`entered` collects the keys that have reached the ledger."""
+
+    def __init__(self, task: Task, inputs: Inputs, scorer: Scorer, entered: set[str]) -> None:
+        self.task, self.scorer, self.entered = task, scorer, entered
+        self.store, self.schema = task.run.store, inputs.dataset.schema
+        self.ledger = Ledger(self.store)
+        self.deadline = time.monotonic() + task.seconds_left
+        self.live = [_Live(o, Fit(key=o.key, stage=task.stage, fold=o.fold)) for o in task.orders]
+        self.everyone = np.arange(len(inputs.dataset))
+        self.wide = len(self.schema.classes) + len(self.schema.columns) > kept.WIDE
+        self.stack = self._build(inputs)
+        self.checkpoints: set[str] = set()
+        self._restore()
+        self.saved = self.clock = time.monotonic()
+
+    @property
+    def checkpoint(self) -> str:
+        """Named after the fits still in training, which is what a later task will ask for."""
+        return f"checkpoints/{digest([live.order.key for live in self.live])}.npz"
+
+    def run(self) -> int:
+        """Train until done or out of time. Gives the number of parameters in a member's heads."""
+        parameters = sum(p[0].numel() for p in self.stack.heads.parameters())
+        while self.live:
+            for _ in self.stack.steps():
+                if not self._carry_on():
+                    return parameters
+            self._end_epoch()
+            if self.live and not self._carry_on():
+                return parameters
+        at_once(self.store, self.store.delete, self.checkpoints)
+        return parameters
+
+    def _build(self, inputs: Inputs) -> Stack:
+        task, run = self.task, self.task.run
+        parts = {
+            fold: np.delete(self.everyone, self.scorer.subjects[fold])
+            for fold in {order.fold for order in task.orders}
+        }
+        members = [
+            Member(o.config, parts[o.fold], (run.spec.seed, o.fold + 1)) for o in task.orders
+        ]
+        if task.stage != "target":
+            return Stack.on_views(members, task.stage, inputs, run.pretrained(members[0].config))
+        names = [f"logits.{order.config.concept_epochs}" for order in task.orders]
+        keys = list({order.below for order in task.orders})
+        read = at_once(self.store, lambda key: self.ledger.arrays(key, names.__contains__), keys)
+        concepts = [read[keys.index(o.below)][n] for o, n in zip(task.orders, names, strict=True)]
+        return Stack.on_concepts(members, inputs, concepts)
+
+    def _end_epoch(self) -> None:
+        epoch, now, losses = self.stack.epoch, time.monotonic(), self.stack.losses()
+        seconds, self.clock = (now - self.clock) / len(self.live), now
+        for live, loss in zip(self.live, losses, strict=True):
+            live.update(losses=(*live.fit.losses, loss), seconds=live.fit.seconds + seconds)
+        sound = list(map(math.isfinite, losses))
+        if epoch in self.task.epochs or epoch in self.task.rungs:
+            sound = [a and b for a, b in zip(sound, self._score(epoch), strict=True)]
+        ended = [live for live, finite in zip(self.live, sound, strict=True) if not finite]
+        for live in ended:
+            live.update(status="diverged", cause=f"diverged in epoch {epoch}. Lower the rate")
+        folds: defaultdict[str, list[_Live]] = defaultdict(list)
+        for live in self.live:
+            if all(live.order.owner != diverged.order.owner for diverged in ended):
+                folds[live.order.owner].append(live)
+        if epoch in self.task.epochs:
+            self._keep(epoch, list(folds.values()))
+        if epoch in self.task.rungs:
+            for owner in self._halve(epoch, folds):
+                for live in folds.pop(owner):
+                    live.update(status="pruned")
+                    ended.append(live)
+        if epoch == self.task.epochs[-1]:
+            ended += [live for owner in list(folds) for live in folds.pop(owner)]
+        at_once(self.store, self._enter, ended)
+        self._continue_with([i for i, live in enumerate(self.live) if live.order.owner in folds])
+
+    def _score(self, epoch: int) -> list[bool]:
+        """Record every member's answers, and say whose are finite."""
+        lower = self.task.stage == "concepts"
+        subjects = [
+            self.everyone if lower else self.scorer.subjects[x.order.fold] for x in self.live
+        ]
+        sound = []
+        for member, logits in enumerate(self.stack.predict(subjects)):
+            sound.append(
+                bool(np.isfinite(logits.concepts).all() & np.isfinite(logits.classes).all())
+            )
+            live = self.live[member]
+            if lower:
+                live.arrays[f"logits.{epoch}"] = logits.concepts
+                live.update(epochs=(*live.fit.epochs, epoch))
+            elif sound[-1]:
+                self._measure(member, logits, epoch)
+        return sound
+
+    def _measure(self, member: int, logits: Logits, epoch: int) -> None:
+        live, spec, balance = self.live[member], self.task.run.spec, self.stack.balance(member)
+        prediction = as_prediction(logits, self.schema, balance.centre, balance.spread)
+        measured = self.scorer.measure(live.order.fold, prediction)
+        goal, fit = objective(measured, spec.metric, spec.concept_weight), live.fit
+        live.update(
+            epochs=(*fit.epochs, epoch),
+            objective=(*fit.objective, float(goal.value)),
+            scores={n: (*fit.scores.get(n, ()), float(m.value)) for n, m in measured.items()},
+        )
+        if self.wide:
+            self._forget_predictions(live)
+        live.arrays |= {
+            f"metric.{epoch}": measured[spec.metric].contributions.astype(np.float32),
+            f"objective.{epoch}": goal.contributions.astype(np.float32),
+            f"classes.{epoch}": prediction.classes,
+            f"concepts.{epoch}": prediction.concepts,
+        }
+
+    def _forget_predictions(self, live: _Live) -> dict[str, Array]:
+        names = [name for name in live.arrays if name.startswith(("classes.", "concepts."))]
+        return {name: live.arrays.pop(name) for name in names}
+
+    def _keep(self, epoch: int, owners: Sequence[list[_Live]]) -> None:
+        """Store the weights of every fit whose configuration could lead at this epoch."""
+        files = {}
+        for folds in owners:
+            if self.task.stage != "concepts" and len(folds) == self.task.run.folds:
+                means = _fold_means(folds)
+                earlier = (mean for at, mean in means.items() if at in self.task.epochs)
+                if means[epoch] < max(self.task.bar, *earlier):
+                    continue
+            for live in folds:
+                key, member = live.order.key, next(i for i, x in enumerate(self.live) if x is live)
+                files[kept.weights_name(key, epoch)] = serialise(self.stack.weights(member))
+                if self.wide and self.task.stage != "concepts":
+                    files[kept.predictions_name(key, epoch)] = pack(
+                        "{}", self._forget_predictions(live)
+                    )
+        at_once(self.store, lambda file: self.store.write(*file), files.items())
+
+    def _halve(self, epoch: int, owners: dict[str, list[_Live]]) -> list[str]:
+        """The configurations that stop at this rung."""
+        scores = {
+            owner: max(_fold_means(folds).values())
+            for owner, folds in owners.items()
+            if len(folds) == self.task.run.folds
+        }
+        peers = [*self.task.rungs[epoch], *scores.values()]
+        return [
+            owner
+            for owner, score in scores.items()
+            if owners[owner][0].order.prunable and not HALVING.survives(score, peers)
+        ]
+
+    def _enter(self, live: _Live) -> None:
+        if self.wide:
+            self._forget_predictions(live)
+        self.ledger.enter(live.fit, {} if live.fit.cause else live.arrays)
+        self.entered.add(live.order.key)
+
+    def _continue_with(self, members: list[int]) -> None:
+        self.live = [self.live[member] for member in members]
+        if members:
+            self.stack = self.stack.only(members)
+
+    def _carry_on(self) -> bool:
+        """Write a checkpoint if one is due, and say whether there is time for another step."""
+        now = time.monotonic()
+        if now > min(self.deadline, self.saved + self.task.run.spec.checkpoint_seconds):
+            fits = [live.fit for live in self.live]
+            record = _Checkpoint(epoch=self.stack.epoch, step=self.stack.step, fits=fits)
+            arrays = {f"stack/{n}": t.cpu().numpy() for n, t in self.stack.state().items()}
+            arrays |= {f"{x.order.key}/{n}": a for x in self.live for n, a in x.arrays.items()}
+            self.store.write(self.checkpoint, pack(record.model_dump_json(), arrays))
+            self.checkpoints.add(self.checkpoint)
+            self.saved = time.monotonic()
+        return now <= self.deadline
+
+    def _restore(self) -> None:
+        try:
+            record, arrays = unpack(self.store, self.checkpoint)
+        except FileNotFoundError:
+            return
+        except DamagedError:
+            message = "%s/%s is damaged, so its fits start again."
+            logging.getLogger(__name__).warning(message, self.store.uri, self.checkpoint)
+            return
+        parts: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+        for name, array in arrays.items():
+            part, _, own = name.partition("/")
+            parts[part][own] = array
+        checkpoint = _Checkpoint.model_validate_json(record)
+        fits = {fit.key: fit for fit in checkpoint.fits}
+        self.checkpoints.add(self.checkpoint)
+        state = {name: torch.from_numpy(array) for name, array in parts["stack"].items()}
+        self.stack.restore(state, checkpoint.epoch, checkpoint.step)
+        self.live = [_Live(x.order, fits[x.order.key], parts[x.order.key]) for x in self.live]
+
+
+def _fold_means(folds: Sequence[_Live]) -> dict[int, float]:
+    """A configuration's mean objective at each epoch scored so far."""
+    in_order = sorted(folds, key=lambda live: live.order.fold)
+    by_epoch = zip(*(live.fit.objective for live in in_order), strict=True)
+    return {e: float(np.mean(v)) for e, v in zip(folds[0].fit.epochs, by_epoch, strict=True)}

@@ -1,0 +1,53 @@
+"""A bar on a terminal, and plain periodic lines in a job's log."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_LINE_EVERY = 10.0
+
+Update = Callable[[float, float, str], None]
+
+
+@contextmanager
+def progress(unit: str) -> Iterator[Update]:
+    """Gives a function to call with how much is done, of how much, and a remark."""
+    started = printed = time.monotonic()
+    head_start: float | None = None
+
+    def line(done: float, total: float, remark: str) -> str:
+        nonlocal head_start
+        head_start = done if head_start is None else head_start
+        spent = time.monotonic() - started
+        parts = [f"[{_clock(spent)}] {int(done)}/{int(total)} {unit}", remark]
+        if head_start < done < total:
+            parts.append(f"about {_clock(spent * (total - done) / (done - head_start))} left")
+        return ", ".join(filter(None, parts))
+
+    def log(done: float, total: float, remark: str) -> None:
+        nonlocal printed
+        text = line(done, total, remark)
+        if time.monotonic() > printed + _LINE_EVERY:
+            printed = time.monotonic()
+            print(text, file=sys.stderr, flush=True)
+
+    if not sys.stderr.isatty():
+        yield log
+        return
+    columns = BarColumn(20), TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda done, total, remark: bar.update(
+            task, completed=done, total=total, description=line(done, total, remark)
+        )
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

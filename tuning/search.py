@@ -1,0 +1,132 @@
+"""A search in progress: hands out tasks, and counts what they wrote to the ledger."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from cbmtune.cbm.config import Config
+from cbmtune.cluster.connect import Cluster
+from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.tuning.hardware import Allocation
+from cbmtune.tuning.ledger import Fit, Ledger, Proposal
+from cbmtune.tuning.planner import Planner
+from cbmtune.tuning.proposer import Proposer
+from cbmtune.tuning.pruning import RACING
+from cbmtune.tuning.run import Run
+from cbmtune.tuning.standings import Standing, Standings
+from cbmtune.tuning.tasks import Outcome, Task
+
+_ATTEMPTS = 4
+"""A fit fails once its actor has been lost so many times."""
+_HOPELESS = 5
+"""The sweep ends when so many configurations have failed and none has finished."""
+
+
+def read_standings(run: Run, retry: bool = False) -> Standings:
+    """Rebuild the standings from the ledger. Unlike divergence, an error is worth a `retry`."""
+    ledger, standings = Ledger(run.store), Standings(run)
+    standings.enter(fit for fit in ledger.fits() if not (retry and fit.status == "failed"))
+    for proposal in ledger.proposals():
+        standings.propose(proposal)
+    return standings
+
+
+class Search:
+    def __init__(self, run: Run, started: float, on_end: Callable[[Standing], None]) -> None:
+        self.run, self.ledger, self.on_end = run, Ledger(run.store), on_end
+        self.deadline = started + 3600 * (run.spec.hours or float("inf"))
+        self.standings, space = read_standings(run, retry=True), run.space()
+        self.planner = Planner(self.standings)
+        for standing in self.standings.all.values():
+            self.planner.note(standing)
+        self.proposer = Proposer(run.spec, space, self.standings.all.values())
+        self._number = 1 + max((s.proposal.number for s in self.standings.all.values()), default=-1)
+        self._tasks_each = 1 if space.listed("finetune") == ("none",) else run.folds
+        self.allocation = Allocation(run.spec.resources, max(1, self.left * self._tasks_each))
+        self._lost: Counter[str] = Counter()
+        while self.proposer.grid and self._propose():
+            pass
+
+    @property
+    def left(self) -> int:
+        """Configurations that have not ended."""
+        return self.proposer.left + len(self.standings.open)
+
+    def next_task(self, cluster: Cluster) -> Task | None:
+        """Work for a free slot, if there is any now."""
+        if (seconds_left := self.deadline - time.monotonic()) <= 0:
+            return None
+        share, slots = self.allocation.share(cluster), self.allocation.slots(cluster)
+        task = self.planner.next_task(slots, share.gpus > 0, self.proposer.left, self._propose)
+        return task and replace(task, share=share, seconds_left=seconds_left)
+
+    def finished(self, task: Task, outcome: Outcome, cluster: Cluster) -> None:
+        if outcome.fatal:
+            raise StorageError(outcome.fatal)
+        self.allocation.measured(outcome.gpu_memory, cluster, self.left * self._tasks_each)
+        keys = [order.key for order in task.orders]
+        fits = self.ledger.fits(keys)
+        if outcome.out_of_memory:
+            fits = [fit for fit in fits if fit.status != "failed"]
+            if not (self.allocation.grow(task.share) or self.planner.shrink(task)):
+                cause = "out of memory. Lower `batch` or `size`, or train less of the encoder"
+                fits += self._fail(task, set(keys) - {fit.key for fit in fits}, cause)
+        self._count(task, outcome, fits)
+
+    def lost(self, task: Task, cause: str) -> None:
+        """The task's actor died. Its fits go on from their checkpoint, a few times."""
+        fits = [f for f in self.ledger.fits(o.key for o in task.orders) if f.status != "failed"]
+        undone = {order.key for order in task.orders} - {fit.key for fit in fits}
+        self._lost.update(undone)
+        spent = {key for key in undone if self._lost[key] >= _ATTEMPTS}
+        fits += self._fail(task, spent, f"its actor was lost {_ATTEMPTS} times: {cause}")
+        self._count(task, Outcome(), fits)
+
+    def _fail(self, task: Task, keys: set[str], cause: str) -> list[Fit]:
+        fits = [
+            Fit(key=order.key, stage=task.stage, fold=order.fold, status="failed", cause=cause)
+            for order in task.orders
+            if order.key in keys
+        ]
+        for fit in fits:
+            self.ledger.enter(fit, {})
+        return fits
+
+    def _count(self, task: Task, outcome: Outcome, fits: list[Fit]) -> None:
+        self.planner.finished(task, outcome)
+        for standing in self.standings.enter(fits):
+            self._changed(standing)
+        for standing in [s for s in self.standings.open.values() if s.fits and self._trails(s)]:
+            proposal = standing.proposal.model_copy(update={"raced_out": True})
+            self.ledger.propose(proposal)
+            self._changed(self.standings.propose(proposal))
+        if not self.standings.leaders:
+            failed = [s for s in self.standings.all.values() if s.cause]
+            first = list(self.standings.all.values())[:_HOPELESS]
+            if len(failed) >= _HOPELESS and all(standing.cause for standing in first):
+                raise UserError(
+                    f"The first {_HOPELESS} configurations all failed, in {first[0].cause}"
+                )
+
+    def _trails(self, standing: Standing) -> bool:
+        if not (self.standings.leaders and self.planner.prunable(standing)):
+            return False
+        leader = self.standings.leaders[0]
+        paired = leader.objectives(leader.epoch)[[fit.fold for fit in standing.fits]]
+        return RACING.trails(standing.objectives(standing.epoch), paired)
+
+    def _changed(self, standing: Standing) -> None:
+        self.planner.note(standing)
+        if standing.status != "running":
+            self.proposer.tell(standing)
+            self.on_end(standing)
+
+    def _propose(self) -> bool:
+        configs: list[Config] = self.proposer.propose()
+        for config in configs:
+            proposal = Proposal(number=self._number, config=config)
+            self._number += 1
+            self.ledger.propose(proposal)
+            self._changed(self.standings.propose(proposal))
+        return bool(configs)

@@ -1,0 +1,120 @@
+"""A sweep's spec: defaults, then one YAML file, then `key=value` overrides."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from cbmtune.cbm.config import SETTINGS
+from cbmtune.cbm.metrics import METRICS
+from cbmtune.cluster.documents import parse_yaml, validate
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.cluster.storage import open_store
+from cbmtune.datasets.dataset import BUILTIN
+from cbmtune.tuning.space import parse_dimension
+
+MAY_CHANGE = {"data", "out", "trials", "hours", "resources"}
+"""On resuming. The data may move, but its fingerprint must stay."""
+
+
+def _known_metric(name: str) -> str:
+    if name not in METRICS:
+        raise ValueError(f"there is no metric '{name}'. {nearest(name, METRICS)}")
+    return name
+
+
+def _plain_space(space: dict[str, Any]) -> dict[str, Any]:
+    return {name: parse_dimension(name, written).written() for name, written in space.items()}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Resources(_Strict):
+    """Each is chosen from the cluster and from measurements, unless it is given."""
+
+    gpus: float | None = Field(None, ge=0, le=1, description="Share of a GPU for each trial.")
+    cpus: int | None = Field(None, ge=1, description="Cores, and so threads, for each trial.")
+    slots: int | None = Field(None, ge=1, description="Trials that run at once.")
+    stack: int | None = Field(None, ge=1, description="Configurations in one stack, at most.")
+
+
+class Spec(_Strict):
+    data: str = Field(BUILTIN, description="An imported data set: a folder or an `s3://` URI.")
+    out: str | None = Field(None, description="The run. Default: `runs/<data>-<spec's hash>`.")
+    trials: int | None = Field(
+        None, ge=1, le=100_000, description="Configurations: 64, or 24 on the built-in data."
+    )
+    hours: float | None = Field(None, gt=0, description="Time limit of this command.")
+    folds: int | None = Field(None, ge=2, le=100, description="5, or the data set's own folds.")
+    seed: int = Field(0, ge=0, lt=2**31, description="For folds, weights, batches and sampler.")
+    metric: Annotated[str, AfterValidator(_known_metric)] = Field(
+        "auroc", description=f"One of {', '.join(METRICS)}."
+    )
+    concept_weight: float = Field(
+        0.25, ge=0, description="The objective is the metric plus this × mean concept AUROC."
+    )
+    sampler: Literal["tpe", "gp", "random", "grid"] = Field(
+        "tpe", description="A grid runs exactly its points, whatever `trials` is."
+    )
+    prune: bool = Field(True, description="Stop hopeless configurations early.")
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="Of the encoder. `auto` is bfloat16 where the hardware has it."
+    )
+    checkpoint_seconds: float = Field(120, gt=0, description="Work between checkpoints of a fit.")
+    resources: Resources = Field(Resources(), description="See below.")
+    space: Annotated[dict[str, Any], AfterValidator(_plain_space)] = Field(
+        {}, description="The settings to fix or search."
+    )
+
+    @property
+    def budget(self) -> int:
+        return self.trials or (24 if self.data == BUILTIN else 64)
+
+    def identity(self) -> dict[str, Any]:
+        """What may not change between the commands of one run, under dotted names."""
+        plain = self.model_dump(exclude={*MAY_CHANGE, "checkpoint_seconds", "space"})
+        return plain | {f"space.{name}": written for name, written in self.space.items()}
+
+
+def read_yaml(source: str | Path) -> dict[str, Any]:
+    """The mapping in a YAML file, local or on S3."""
+    folder, _, name = str(source).rpartition("/")
+    try:
+        content = open_store(f"{folder}/" if "/" in str(source) else ".").read(name)
+        document = parse_yaml(content.decode("utf-8-sig"), str(source))
+    except FileNotFoundError:
+        raise UserError(f"There is no file '{source}'. Give a YAML file, or key=value.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
+    if not isinstance(document, dict | None):
+        raise UserError(f"{source} should hold `key: value` pairs.")
+    return document or {}
+
+
+def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """`key=value` words, with each value read as YAML. A location stays text."""
+    overrides = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals or not key or not text.strip():
+            raise UserError(f"'{word}' is not an override. Write key=value, as in space.lr=1e-3.")
+        overrides[key] = text if key in ("data", "out") else parse_yaml(text, word)
+    return overrides
+
+
+def load_spec(source: str | Path | Mapping[str, Any] | None, overrides: Mapping[str, Any]) -> Spec:
+    """An override's key may be dotted, and a mapping adds to the section that it names."""
+    document = dict(source) if isinstance(source, Mapping) else read_yaml(source) if source else {}
+    for key, value in overrides.items():
+        section, _, name = key.partition(".")
+        if name or (section in ("space", "resources") and isinstance(value, Mapping)):
+            earlier = document.get(section) or {}
+            added = {name: value} if name else dict(value)
+            value = earlier | added if isinstance(earlier, dict) else added
+        document[section] = str(value) if isinstance(value, Path) else value
+    if misplaced := next((key for key in document if key in SETTINGS), None):
+        raise UserError(f"'{misplaced}' is a setting of the space. Write space.{misplaced}.")
+    return validate(Spec, document, str(source) if isinstance(source, str | Path) else "spec")

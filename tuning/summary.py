@@ -1,0 +1,88 @@
+"""A run's results as `status` and `best` read them: quickly, and from any machine."""
+
+import csv
+import io
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from cbmtune.cbm.config import Value
+from cbmtune.cluster.documents import parse_yaml, validate
+from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.storage import Store, open_store
+
+SUMMARY, LEADERBOARD, BEST = "summary.json", "leaderboard.csv", "best.yaml"
+PREDICTIONS = "predictions.parquet"
+
+State = Literal["running", "finished", "out of time", "interrupted"]
+
+
+class Summary(BaseModel):
+    """`raw` is the winner's fold mean. `corrected` and its 95% `interval` come at the end."""
+
+    model_config = ConfigDict(frozen=True)
+
+    state: State
+    updated: datetime
+    metric: str
+    raw: float | None = None
+    corrected: float | None = None
+    interval: tuple[float, float] | None = None
+    best: dict[str, Value] | None = None
+    """The winner's settings."""
+    best_id: str | None = None
+    counts: dict[str, int]
+    left_out: tuple[str, ...]
+    """Development subjects that share an image or a group with a test subject."""
+    data: str
+    fingerprint: str
+    precision: str
+    versions: dict[str, str]
+
+
+class Best(BaseModel):
+    """Everything that `train` needs."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    data: str
+    fingerprint: str | None = None
+    seed: int = Field(0, ge=0)
+    settings: dict[str, Value] = {}
+
+
+@dataclass(frozen=True)
+class Results:
+    out: str
+    summary: Summary
+    leaderboard: list[dict[str, str]]
+
+
+def status(run: str | Path) -> Results:
+    """The progress and leaderboard of a run, live or finished."""
+    store = open_store(run)
+    try:
+        summary = Summary.model_validate_json(_read(store, SUMMARY))
+    except ValidationError:
+        raise UserError(f"{store.uri}/{SUMMARY} is damaged. Run the sweep again.") from None
+    rows = csv.DictReader(io.StringIO(_read(store, LEADERBOARD)))
+    return Results(store.uri, summary, list(rows))
+
+
+def best(run: str | Path) -> Best:
+    """The winning configuration so far."""
+    store = open_store(run)
+    if not store.exists(BEST) and store.exists(SUMMARY):
+        raise UserError(f"No configuration of {store.uri} is complete. See `cbm-tune status`.")
+    source = f"{store.uri}/{BEST}"
+    return validate(Best, parse_yaml(_read(store, BEST), source), source)
+
+
+def _read(store: Store, name: str) -> str:
+    try:
+        return store.read(name).decode("utf-8-sig")
+    except FileNotFoundError:
+        raise UserError(f"{store.uri} holds no run. Give the `out` of a sweep.") from None

@@ -1,0 +1,61 @@
+"""What the driver sends to a trial actor, and what comes back."""
+
+from dataclasses import dataclass, field
+
+from cbmtune.cbm.config import Config, Stage
+from cbmtune.tuning.run import Run
+
+
+@dataclass(frozen=True)
+class Order:
+    """One fit to make."""
+
+    key: str
+    config: Config
+    fold: int
+    owner: str
+    """Shared by the folds of one configuration, or of one concept stage."""
+    below: str = ""
+    """The key of the concept stage that a target stage reads."""
+    prunable: bool = False
+
+
+@dataclass(frozen=True)
+class Share:
+    """One trial's part of the cluster."""
+
+    cpus: int = 1
+    gpus: float = 0.0
+
+
+@dataclass(frozen=True, repr=False)
+class Task:
+    """Fits that train as one stack."""
+
+    run: Run
+    stage: Stage
+    orders: tuple[Order, ...]
+    epochs: tuple[int, ...]
+    """The listed epoch counts."""
+    rungs: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    """At each rung of halving, the scores of those who reached it before."""
+    bar: float = float("-inf")
+    """The objective that it takes to be a leader."""
+    share: Share = Share()
+    seconds_left: float = float("inf")
+
+    def __repr__(self) -> str:
+        return f"{self.orders[0].config.variant}-{self.stage}-x{len(self.orders)}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Measurements of a task. Its results are in the ledger."""
+
+    parameters: int = 0
+    """In one member's heads."""
+    gpu_memory: float = 0.0
+    """The most that it held, as a share of its GPU."""
+    out_of_memory: bool = False
+    fatal: str = ""
+    """Why the whole sweep cannot go on."""

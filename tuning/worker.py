@@ -1,0 +1,71 @@
+"""What a trial actor does with a task. It keeps the run's data warm between tasks."""
+
+import logging
+
+import torch
+
+from cbmtune.cbm.feed import Inputs
+from cbmtune.cbm.scoring import Scorer
+from cbmtune.cbm.stack import default_device
+from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.datasets.dataset import open_dataset
+from cbmtune.tuning.fitting import Fitting
+from cbmtune.tuning.ledger import Fit, Ledger
+from cbmtune.tuning.run import Run
+from cbmtune.tuning.tasks import Outcome, Task
+
+_CUDA_CONTEXT_BYTES = 2**30
+_warm: dict[object, tuple[Inputs, Scorer]] = {}
+
+
+def run_task(task: Task) -> Outcome:
+    """Make the task's fits and enter them in the ledger. An error fails them, not the sweep."""
+    device = default_device() if task.share.gpus else torch.device("cpu")
+    torch.set_num_threads(task.share.cpus)
+    try:
+        return _attempt(task, device)
+    except StorageError as error:
+        return Outcome(fatal=str(error))
+
+
+def _attempt(task: Task, device: torch.device) -> Outcome:
+    if device.type == "cuda":
+        # Ray's fractions do not limit memory. With this, the trial that overruns is the one to fail.
+        torch.cuda.set_per_process_memory_fraction(task.share.gpus)
+        torch.cuda.reset_peak_memory_stats()
+    entered: set[str] = set()
+    try:
+        parameters = Fitting(task, *_data(task.run, device), entered).run()
+    except torch.OutOfMemoryError:
+        return Outcome(out_of_memory=True)
+    except StorageError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        if not isinstance(error, UserError):
+            logging.getLogger(__name__).exception("%r failed", task)
+            cause = f"{type(error).__name__}: {cause}"
+        for order in task.orders:
+            if order.key not in entered:
+                fit = Fit(
+                    key=order.key, stage=task.stage, fold=order.fold, status="failed", cause=cause
+                )
+                Ledger(task.run.store).enter(fit, {})
+        return Outcome()
+    if device.type == "cpu":
+        return Outcome(parameters)
+    held = torch.cuda.max_memory_reserved() + _CUDA_CONTEXT_BYTES
+    return Outcome(parameters, held / torch.cuda.get_device_properties(device).total_memory)
+
+
+def _data(run: Run, device: torch.device) -> tuple[Inputs, Scorer]:
+    key = run.spec.data, run.fingerprint, run.folds_digest, run.precision, device
+    if key not in _warm:
+        dataset = open_dataset(run.spec.data)
+        if dataset.fingerprint != run.fingerprint:
+            raise StorageError(
+                f"{dataset.uri} was replaced during the sweep. Restore it to resume."
+            )
+        _warm.clear()
+        _warm[key] = Inputs(dataset, run.precision, device), Scorer(dataset, run.read_folds())
+    return _warm[key]
