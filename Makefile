@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test lint seaweedfs
+.PHONY: sweep test lint tools
 
 # Overrides go in ARGS: make sweep ARGS="trials=8"
 sweep: .venv/installed
@@ -16,13 +16,14 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/python .ci/imports.py
 
-# The S3 server for the tests, which skip their S3 part without it.
-seaweedfs: .venv/seaweedfs/bin/weed
+# An S3 server and a shell linter. The tests that need them skip without them, except in CI.
+tools: .venv/tools/bin/weed
 
-.venv/seaweedfs/bin/weed: | $(BIN)/python
-	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge seaweedfs
+.venv/tools/bin/weed: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/tools --channel conda-forge \
+		seaweedfs shellcheck
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "cbm-tune needs Python 3.11 or later. Name one: make PYTHON=python3.12")'

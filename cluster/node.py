@@ -56,7 +56,7 @@ def is_running(pid: int, started: float) -> bool:
     try:
         process = psutil.Process(pid)
         # Start times are derived from the boot time, which moves when the clock is corrected.
-        return abs(process.create_time() - started) < 5 and process.status() != "zombie"
+        return bool(abs(process.create_time() - started) < 5 and process.status() != "zombie")
     except psutil.NoSuchProcess:
         return False
 
@@ -104,7 +104,6 @@ def _environment() -> dict[str, str]:
         **inherited,
         **NO_OUTSIDE_TRAFFIC,
         **_token(),
-        "RAY_AUTH_MODE": "token",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "CBM_TUNE_CACHE": str(cache_home()),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -122,6 +121,11 @@ def _first_on(variable: str, folder: Path) -> str:
 
 def _token() -> dict[str, str]:
     """The user's own Ray token, made if there is none, so that their `ray job submit` works."""
+    if (mode := os.environ.get("RAY_AUTH_MODE", "token")).lower() != "token":
+        raise UserError(
+            f"RAY_AUTH_MODE is '{mode}', but a cluster that cbm-tune starts always wants a token. "
+            "Unset it."
+        )
     if os.environ.get("RAY_AUTH_TOKEN"):
         return {}
     path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")

@@ -62,14 +62,14 @@ def _whole_machine() -> dict[str, Any]:
     found = ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1")
     return {
         # Ray reads a container's quota, but not the cores that Slurm or taskset allow.
-        "num_cpus": min(found.num_cpus, _allowed_cores()),
+        "num_cpus": min(found.num_cpus or 1, _allowed_cores()),
         "num_gpus": found.num_gpus,
         "object_store_memory": found.object_store_memory,
     }
 
 
 def _allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else psutil.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def announce(node: Node, folder: Path) -> None:

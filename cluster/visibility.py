@@ -44,7 +44,7 @@ def require_visible(uri: str, what: str) -> None:
     others = [node for node in living_nodes() if node["NodeID"] != here]
     if store.remote or not others:
         return
-    witness = next(path for path in (Path(store.uri), *Path(store.uri).parents) if path.exists())
+    witness = next(path for path in (Path(store.uri), *Path(store.uri).parents) if path.is_dir())
     with ExitStack() as stack:
         if os.access(witness, os.W_OK):
             # A folder of the same name on another disk will not hold this new file.

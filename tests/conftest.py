@@ -9,11 +9,13 @@ import sys
 import tempfile
 import time
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parents[1]
 BUCKET = "tests"
 KEYS = {"accessKey": "test-access-key", "secretKey": "test-secret-key"}
 
@@ -21,7 +23,7 @@ KEYS = {"accessKey": "test-access-key", "secretKey": "test-secret-key"}
 def pytest_configure(config):
     """Set the environment before any test module can import Ray or boto3."""
     config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
-    home = Path(tempfile.mkdtemp(prefix="cbm-tune-tests-"))
+    home = Path(tempfile.mkdtemp(prefix="cbt-", dir="/tmp"))  # Short, for Ray's socket paths.
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -32,6 +34,7 @@ def pytest_configure(config):
     os.environ.update(
         HOME=str(home),
         CBM_TUNE_CACHE=str(home / "cache"),
+        RAY_TMPDIR=str(home),
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="disabled://",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
@@ -63,14 +66,23 @@ def free_ports(count):
 
 
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    """The endpoint of a real SeaweedFS server that checks keys and has one bucket."""
-    folders = [os.environ["PATH"], f"{sys.prefix}/bin", f"{sys.prefix}/seaweedfs/bin"]
-    weed = shutil.which("weed", path=os.pathsep.join(folders))
-    if not weed:
-        reason = "SeaweedFS's `weed` is not on PATH: `make seaweedfs` installs it from conda-forge"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+def tool():
+    """Finds a program that `make tools` installs. Without it a test skips, but fails in CI."""
 
+    def find(name):
+        folders = [f"{sys.prefix}/tools/bin", f"{sys.prefix}/bin", os.environ["PATH"]]
+        if not (path := shutil.which(name, path=os.pathsep.join(folders))):
+            reason = f"`{name}` is not on PATH: `make tools` installs it from conda-forge"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def s3_server(tool, tmp_path_factory):
+    """The endpoint of a real SeaweedFS server that checks keys and has one bucket."""
+    weed = tool("weed")
     folder = tmp_path_factory.mktemp("s3")
     identity = {"name": "tests", "credentials": [KEYS], "actions": ["Admin", "Read", "Write"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -126,3 +138,38 @@ def real_data():
     if not (folder := os.environ.get("CBM_TUNE_DATA")):
         pytest.skip("CBM_TUNE_DATA does not name a folder of real data sets")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def free_port():
+    return free_ports(1)[0]
+
+
+@dataclass(frozen=True)
+class Head:
+    address: str
+    dashboard: str
+
+    def submit(self, *arguments, **variables):
+        """Run `ray job submit *arguments` in the checkout, to the job's end."""
+        return subprocess.run(
+            [Path(sys.executable).with_name("ray"), "job", "submit", *map(str, arguments)],
+            cwd=ROOT,
+            env={**os.environ, **variables},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
+        )
+
+
+@pytest.fixture(scope="module")
+def head():
+    """What `cbm-tune cluster up` starts in the checkout, with no environment activated."""
+    from cbmtune.cluster.head import down, up
+
+    with chdir(ROOT), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", os.defpath)
+        node = up(free_ports(1)[0])
+    yield Head(node.address, node.dashboard)
+    down()

@@ -11,13 +11,6 @@ from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.cluster.storage import open_store
 
 
-@pytest.fixture(params=["folder", "s3"])
-def store(request, tmp_path):
-    return open_store(
-        request.getfixturevalue("s3_uri") if request.param == "s3" else tmp_path / "a"
-    )
-
-
 def test_a_file_is_written_replaced_and_deleted(store):
     store.write("deep/in/side é.txt", b"first")
     store.write("deep/in/side é.txt", b"second")

@@ -1,0 +1,30 @@
+# One image for heads and workers. Build it from the root of a checkout:
+#
+#   docker build -f cluster/deploy/Dockerfile -t REGISTRY/cbm-tune:0.1.0 .
+#
+# torch's wheels bring CUDA with them, so a GPU node needs only NVIDIA's driver and runtime.
+FROM python:3.11-slim-bookworm
+
+# Ray's launcher needs rsync and ssh, and KubeRay's health probes need wget.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends openssh-client procps rsync wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 ray
+
+WORKDIR /opt/cbm-tune
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY cbmtune cbmtune
+COPY cluster cluster
+COPY datasets datasets
+COPY cbm cbm
+COPY tuning tuning
+RUN pip install --no-cache-dir --constraint constraints.txt .
+
+ENV RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=disabled:// \
+    HF_HUB_DISABLE_TELEMETRY=1 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+USER 1000
+WORKDIR /home/ray
+CMD ["cbm-tune", "--help"]
