@@ -49,7 +49,7 @@ class ImportOptions(TypedDict, total=False):
     mask_margin: float
     patches: int
     size: int
-    square: Literal["stretch", "pad", "crop"]
+    square: Literal["pad", "stretch", "crop"]
 
 
 @dataclass(frozen=True)

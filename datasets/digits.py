@@ -20,7 +20,7 @@ from cbmtune.datasets.manifest import FORMAT, MANIFEST
 from cbmtune.datasets.schema import Concept, Schema
 from cbmtune.datasets.writer import Options, write_dataset
 
-_EDITION = 2
+_EDITION = 3
 _SUBJECTS = 600
 _PAIRS = ((0, 6), (1, 7), (2, 3), (4, 9), (5, 8))
 _MISSING_SHARE = 0.03

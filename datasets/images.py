@@ -32,7 +32,7 @@ class Preparation(Frozen):
     patches: int = Field(0, ge=0, le=64)
     seed: NonNegativeInt = 0
     size: int = Field(512, ge=8, le=8000)
-    square: Literal["stretch", "pad", "crop"] = "stretch"
+    square: Literal["pad", "stretch", "crop"] = "pad"  # Stretching would change shapes.
 
     @field_validator("crop", mode="before")
     @classmethod

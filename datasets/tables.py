@@ -124,7 +124,8 @@ def read_text(path: Path) -> str:
     from charset_normalizer import from_bytes
 
     encodings = ["utf_8", "utf_16", "cp1252"]
-    text = from_bytes(read_bytes(path), cp_isolation=encodings, threshold=100).best()
+    readings = from_bytes(read_bytes(path), cp_isolation=encodings, threshold=100)
+    text = min(readings, key=lambda reading: encodings.index(reading.encoding), default=None)
     if text is None or "\0" in str(text):
         raise UserError(f"{path} is not a text table. Save it as CSV UTF-8, .xlsx or .parquet.")
     return str(text)

@@ -65,8 +65,8 @@ _LOG_EVERY_SECONDS = 10
 )
 @click.option(
     "--square",
-    type=click.Choice(["stretch", "pad", "crop"]),
-    help="How a view is made square for the model.  [default: stretch]",
+    type=click.Choice(["pad", "stretch", "crop"]),
+    help="How a view is made square for the model.  [default: pad]",
 )
 @click.option("--concept-set", type=click.Choice([312, 112]), help="For cub.  [default: 312]")
 @click.option("--skip-unreadable", is_flag=True, default=None, help="List bad images and go on.")
