@@ -57,11 +57,21 @@ def _from_timm(architecture: str, size: int, file: str) -> nn.Module:
     source = timm.models.get_pretrained_cfg(architecture)
     if source is not None and source.fixed_input_size:
         options["img_size"] = size
-    try:
-        if file:
-            weights = {"state_dict": load_file(file), "custom_load": False}
-            options |= {"pretrained": True, "pretrained_cfg_overlay": weights}
+    if not file:
         return timm.create_model(architecture, **options)
+    try:
+        weights = load_file(file)
+        with torch.random.fork_rng(devices=[]):
+            overlay = {"state_dict": dict(weights), "custom_load": False}
+            network = timm.create_model(
+                architecture, True, pretrained_cfg_overlay=overlay, **options
+            )
+        # timm renames some weights as it loads them, and only logs those that it does not find.
+        if unnamed := dict(network.named_parameters()).keys() - weights.keys():
+            for name, start in timm.create_model(architecture, **options).named_parameters():
+                if name in unnamed and start.std() > 0 and start.equal(network.get_parameter(name)):
+                    raise RuntimeError(f"{name} is missing")
     except (RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:200]
         raise UserError(f"encoder: the weights do not fit {architecture}: {cause}") from error
+    return network

@@ -67,47 +67,35 @@ Epochs = Annotated[int, Field(ge=1, le=100_000)]
 
 
 class Config(BaseModel):
-    """One configuration. The fields stand in the order in which a sampler chooses them."""
+    """One configuration. docs/spec.md explains the fields; a sampler chooses them in this order."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    model: Annotated[str, AfterValidator(_known_model)] = Field("mvcbm", description="The model.")
-    training: Literal["sequential", "joint"] = Field(
-        "joint", description="MVCBM only: concepts first and then the target, or both at once."
-    )
-    fusion: Literal["mean", "lstm"] = Field("mean", description="How views become one vector.")
-    encoder: str = Field(
-        "resnet18.tv_in1k", description="A timm name, a `.safetensors` file, or `tiny`."
-    )
-    finetune: Literal["none", "last", "all"] = Field(
-        "none", description="How much of the encoder is trained."
-    )
-    batchnorm: Literal["train", "frozen"] = Field(
-        "train", description="Whether a trained encoder updates its BatchNorm statistics."
-    )
-    encoder_lr_scale: Rate = Field(1.0, description="The encoder's rate over the heads' rate.")
-    size: int = Field(224, ge=4, le=2048, description="Side of the square that a view is fed at.")
-    augment: Literal["none", "paper", "flips"] = Field(
-        "none", description="The MVCBM paper's augmentation, or flips and quarter turns."
-    )
-    concept_layers: Layers = Field("256-64", description="Widths of the shared layers.")
-    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the last shared vector.")
-    class_weights: bool = Field(True, description="Balance classes and concept values.")
-    batch: int = Field(16, ge=1, le=8192, description="Subjects in a batch, at most.")
-    alpha: Weight = Field(1.0, description="α, the weight of the concept loss in joint training.")
-    beta: Weight = Field(0.01, description="β, the weight of coop-CBM's auxiliary label loss.")
-    gamma: Weight = Field(0.0, description="γ, the weight of COL; 0 turns it off.")
-    lambda_: Weight = Field(0.05, alias="lambda", description="λ, COL's weight on unlike pairs.")
-    weight_decay: Weight = Field(0.0, description="Adam's L2 penalty.")
-    halve_every: int = Field(0, ge=0, description="Epochs between halvings of the rate; 0: never.")
-    concept_lr: Rate = Field(1e-4, description="Learning rate of the concept stage.")
-    concept_epochs: Epochs = Field(20, description="Epochs of the concept stage.")
-    bottleneck: Literal["probabilities", "logits", "hard"] = Field(
-        "probabilities", description="The form in which the target head reads the concepts."
-    )
-    target_layers: Layers = Field("6", description="Hidden widths of the target head.")
-    lr: Rate = Field(1e-4, description="Learning rate of joint training or the target stage.")
-    epochs: Epochs = Field(40, description="Epochs of joint training or the target stage.")
+    model: Annotated[str, AfterValidator(_known_model)] = "mvcbm"
+    training: Literal["sequential", "joint"] = "joint"
+    fusion: Literal["mean", "lstm"] = "mean"
+    encoder: str = "resnet18.tv_in1k"
+    finetune: Literal["none", "last", "all"] = "none"
+    batchnorm: Literal["train", "frozen"] = "train"
+    encoder_lr_scale: Rate = 1.0
+    size: int = Field(224, ge=4, le=2048)
+    augment: Literal["none", "paper", "flips"] = "none"
+    concept_layers: Layers = "256-64"
+    dropout: float = Field(0.0, ge=0, lt=1)
+    class_weights: bool = True
+    batch: int = Field(16, ge=1, le=8192)
+    alpha: Weight = 1.0
+    beta: Weight = 0.01
+    gamma: Weight = 0.0
+    lambda_: Weight = Field(0.05, alias="lambda")
+    weight_decay: Weight = 0.0
+    halve_every: int = Field(0, ge=0)
+    concept_lr: Rate = 1e-4
+    concept_epochs: Epochs = 20
+    bottleneck: Literal["probabilities", "logits", "hard"] = "probabilities"
+    target_layers: Layers = "6"
+    lr: Rate = 1e-4
+    epochs: Epochs = 40
 
     @property
     def stages(self) -> tuple[Stage, ...]:

@@ -105,7 +105,7 @@ def _precision(spec: Spec, cluster: Cluster) -> Precision:
 def _announce(search: Search, dataset: Dataset, cluster: Cluster) -> None:
     run, done = search.run, len(search.standings.all) - len(search.standings.open)
     _say(
-        f"{'Resuming' if search.standings.all else 'Starting'} {run.spec.out}: {search.left} "
+        f"{'Resuming' if search.standings.fits else 'Starting'} {run.spec.out}: {search.left} "
         f"{'more ' if done else ''}configurations, {run.folds} folds of {len(dataset)} subjects, "
         f"on {cluster.cpus} CPUs and {cluster.gpus} GPUs in {run.precision}."
     )

@@ -15,7 +15,7 @@ from cbmtune.datasets.images import load_subject
 from cbmtune.datasets.schema import Concept, Schema
 from cbmtune.tuning.correction import Estimate, draw_counts, resampled
 
-_MUST_AGREE = ("mask", "mask_margin", "ultrasound", "patches", "square")
+_MUST_AGREE = ("cut", "mask_margin", "ultrasound", "patches", "square")
 
 
 @dataclass(frozen=True)

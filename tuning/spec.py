@@ -35,39 +35,27 @@ class _Strict(BaseModel):
 class Resources(_Strict):
     """Each is chosen from the cluster and from measurements, unless it is given."""
 
-    gpus: float | None = Field(None, ge=0, le=1, description="Share of a GPU for each trial.")
-    cpus: int | None = Field(None, ge=1, description="Cores, and so threads, for each trial.")
-    slots: int | None = Field(None, ge=1, description="Trials that run at once.")
-    stack: int | None = Field(None, ge=1, description="Configurations in one stack, at most.")
+    gpus: float | None = Field(None, ge=0, le=1)
+    cpus: int | None = Field(None, ge=1)
+    slots: int | None = Field(None, ge=1)
+    stack: int | None = Field(None, ge=1)
 
 
 class Spec(_Strict):
-    data: str = Field(BUILTIN, description="An imported data set: a folder or an `s3://` URI.")
-    out: str | None = Field(None, description="The run. Default: `runs/<data>-<spec's hash>`.")
-    trials: int | None = Field(
-        None, ge=1, le=100_000, description="Configurations: 64, or 24 on the built-in data."
-    )
-    hours: float | None = Field(None, gt=0, description="Time limit of this command.")
-    folds: int | None = Field(None, ge=2, le=100, description="5, or the data set's own folds.")
-    seed: int = Field(0, ge=0, lt=2**31, description="For folds, weights, batches and sampler.")
-    metric: Annotated[str, AfterValidator(_known_metric)] = Field(
-        "auroc", description=f"One of {', '.join(METRICS)}."
-    )
-    concept_weight: float = Field(
-        0.25, ge=0, description="The objective is the metric plus this × mean concept AUROC."
-    )
-    sampler: Literal["tpe", "gp", "random", "grid"] = Field(
-        "tpe", description="A grid runs exactly its points, whatever `trials` is."
-    )
-    prune: bool = Field(True, description="Stop hopeless configurations early.")
-    precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="Of the encoder. `auto` is bfloat16 where the hardware has it."
-    )
-    checkpoint_seconds: float = Field(120, gt=0, description="Work between checkpoints of a fit.")
-    resources: Resources = Field(Resources(), description="See below.")
-    space: Annotated[dict[str, Any], AfterValidator(_plain_space)] = Field(
-        {}, description="The settings to fix or search."
-    )
+    data: str = BUILTIN
+    out: str | None = None
+    trials: int | None = Field(None, ge=1, le=100_000)
+    hours: float | None = Field(None, gt=0)
+    folds: int | None = Field(None, ge=2, le=100)
+    seed: int = Field(0, ge=0, lt=2**31)
+    metric: Annotated[str, AfterValidator(_known_metric)] = "auroc"
+    concept_weight: float = Field(0.25, ge=0)
+    sampler: Literal["tpe", "gp", "random", "grid"] = "tpe"
+    prune: bool = True
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    checkpoint_seconds: float = Field(120, gt=0)
+    resources: Resources = Resources()
+    space: Annotated[dict[str, Any], AfterValidator(_plain_space)] = {}
 
     @property
     def budget(self) -> int:

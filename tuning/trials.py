@@ -17,6 +17,7 @@ from cbmtune.tuning.search import Search
 from cbmtune.tuning.tasks import Outcome, Task
 
 _TUNE_SWITCHES = {
+    "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",

@@ -25,7 +25,7 @@ def train_command(source: str, words: tuple[str, ...], out: str, overwrite: bool
         raise UserError(f"'{misplaced.pop()}' is not a setting. See `cbm-tune train --help`.")
     model = train(source, out, overwrite, **overrides)
     place = resolve_output(out)
-    mask = " --mask MASK" if model.card.preparation.mask else ""
+    mask = " --mask MASK" if model.card.preparation.cut else ""
     click.echo(
         f"The model is in {place}\nNext: cbm-tune predict {shlex.quote(place)} IMAGE...{mask}"
     )

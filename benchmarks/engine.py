@@ -1,0 +1,95 @@
+"""The training engine alone against the baseline's loop, on one device. Needs no Ray.
+
+    python benchmarks/engine.py [--size 224] [--batches 4 64] [--steps 40]
+
+coop-CBM trains a whole ResNet-18 with random weights, on random pixels, one to four views a subject.
+After two epochs of warming up, each side's time is its quickest of three epochs.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+import timm
+import torch
+from plain import Cbm, Fold
+
+from cbmtune.cbm.batches import Member
+from cbmtune.cbm.config import complete
+from cbmtune.cbm.encoders import Encoder
+from cbmtune.cbm.feed import Feed
+from cbmtune.cbm.hardware import native_precision
+from cbmtune.cbm.pretrained import Pretrained
+from cbmtune.cbm.stack import Stack, default_device
+from cbmtune.datasets.schema import Concept, Schema
+
+CONCEPTS = 11
+
+
+def quickest(epoch: Callable[[], None]) -> float:
+    seconds = []
+    for _ in range(5):
+        started = time.perf_counter()
+        epoch()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds[2:])
+
+
+def compare(size: int, batch: int, steps: int) -> tuple[float, float]:
+    """Seconds a step, of the baseline and of the engine."""
+    random, count, device = np.random.default_rng(0), batch * steps, default_device()
+    offsets = np.concatenate([[0], random.integers(1, 5, count).cumsum()])
+    arrays = {
+        "rows": random.integers(256, size=(offsets[-1], size, size, 3), dtype=np.uint8),
+        "labels": np.arange(count) % 2,
+        "concepts": random.integers(2, size=(count, CONCEPTS)).astype(np.float32),
+        "offsets": offsets,
+    }
+    given = {
+        "model": "coop",
+        "finetune": "all",
+        "size": size,
+        "batch": batch,
+        "target_layers": "16",
+    }
+    config = complete(given, 2)
+
+    settings = config.settings()
+    model = Cbm(settings, timm.create_model("resnet18", num_classes=0), 512, CONCEPTS, 2).to(device)
+    data = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+    fold = Fold(settings, model, data, torch.arange(count))
+    theirs = quickest(lambda: fold.fit(model, fold.coop_loss, config.lr, 1))
+
+    names = [Concept(name=str(k), kind="binary", values=("no", "yes")) for k in range(CONCEPTS)]
+    dataset = SimpleNamespace(**arrays, schema=Schema(classes=("a", "b"), concepts=names))
+    precision = native_precision(device.type == "cuda")
+    encoder = Encoder(config, Pretrained(architecture="resnet18"), precision).to(device)
+    feed = Feed(arrays["rows"], offsets, device)
+    stack = Stack([Member(config, np.arange(count), (0,))], "joint", dataset, feed, encoder)
+    return theirs / steps, quickest(lambda: stack.train(stack.epoch + 1)) / steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--batches", type=int, nargs="+", default=[4, 64])
+    parser.add_argument("--steps", type=int, default=40)
+    options = parser.parse_args()
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    print(f"{device}, {options.size} px\n\n| Batch | Baseline step | Engine step | Ratio |")
+    print("|---|---|---|---|")
+    for batch in options.batches:
+        theirs, ours = compare(options.size, batch, options.steps)
+        print(f"| {batch} | {theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {theirs / ours:.1f}× |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""cbm-tune against a stock Ray Tune script: whole commands, from a cold cache, in one run.
+
+    CBM_TUNE_DATA=... python benchmarks/speed.py [WORKLOAD ...]
+
+The product's time is `cbm-tune import` plus `cbm-tune sweep`. The baseline is handed the list of
+files, the labels and the same folds for free. Both find the pretrained weights already downloaded.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from workloads import WORKLOADS, recipe
+
+from cbmtune.cbm.pretrained import find_pretrained
+from cbmtune.datasets.dataset import open_dataset
+from cbmtune.datasets.recipe import make_recipe
+from cbmtune.datasets.subjects import build_cohort
+from cbmtune.datasets.tables import read_table
+
+HERE = Path(__file__).resolve().parent
+COMMAND = Path(sys.executable).with_name("cbm-tune")
+
+
+def timed(folder: Path, *commands: list[Any]) -> float:
+    settings = os.environ | {"CBM_TUNE_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
+    started = time.perf_counter()
+    for command in commands:
+        done = subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stdout + done.stderr)
+    return time.perf_counter() - started
+
+
+def product(spec: dict[str, Any], folder: Path) -> tuple[float, float]:
+    folder.mkdir()
+    (folder / "recipe.yaml").write_text(json.dumps(recipe(spec["data"])))
+    (folder / "spec.yaml").write_text(json.dumps(spec | {"data": "data", "out": "run"}))
+    seconds = timed(
+        folder, [COMMAND, "import", "recipe.yaml", "--out", "data"], [COMMAND, "sweep", "spec.yaml"]
+    )
+    summary = json.loads((folder / "run/summary.json").read_text())
+    assert not summary["counts"]["failed"]
+    return seconds, summary["raw"]
+
+
+def baseline(spec: dict[str, Any], folder: Path) -> tuple[float, float]:
+    """On the subjects and folds of the product's run in `folder`."""
+    how = make_recipe(recipe(spec["data"]), {}, "recipe")
+    cohort = build_cohort(read_table(how.table, how.wanted), how)
+    files = {s.id: [str(source.image.path) for source in s.sources] for s in cohort.subjects}
+    dataset = open_dataset(str(folder / "data"))
+    job = {name: getattr(dataset, name).tolist() for name in ("labels", "concepts", "offsets")}
+    job["files"] = [file for subject in dataset.ids for file in files[subject]]
+    job["folds"] = json.loads((folder / "run/folds.json").read_text())["fold"]
+    assert len(job["files"]) == job["offsets"][-1]
+    (folder / "job.json").write_text(json.dumps(job | {"spec": spec, "crop": how.crop}))
+    seconds = timed(folder, [sys.executable, HERE / "baseline.py", "job.json"])
+    return seconds, float((folder / "baseline.txt").read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    print("| Workload | Baseline | cbm-tune | Ratio | Baseline's best AUROC | cbm-tune's |")
+    print("|---|---|---|---|---|---|", flush=True)
+    for name in parser.parse_args().workloads or WORKLOADS:
+        spec = WORKLOADS[name]
+        find_pretrained(spec["space"]["encoder"])
+        with tempfile.TemporaryDirectory() as scratch:
+            ours = {name: product(spec, Path(scratch, "whole"))}
+            if spec["sampler"] == "tpe":
+                ours[f"{name}, pruned"] = product(spec | {"prune": True}, Path(scratch, "pruned"))
+            theirs, their_best = baseline(spec, Path(scratch, "whole"))
+        for label, (seconds, best) in ours.items():
+            times = f"{theirs:.0f} s | {seconds:.0f} s | {theirs / seconds:.1f}×"
+            print(f"| {label} | {times} | {their_best:.3f} | {best:.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

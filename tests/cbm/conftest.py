@@ -1,0 +1,53 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from cbmtune.cbm.batches import Member
+from cbmtune.cbm.config import complete
+from cbmtune.cbm.feed import Inputs
+from cbmtune.cbm.pretrained import Pretrained
+from cbmtune.cbm.stack import Stack
+from cbmtune.datasets.dataset import BUILTIN, open_dataset
+from cbmtune.datasets.schema import Concept
+
+TINY = Pretrained(architecture="tiny")
+
+
+@pytest.fixture(scope="session")
+def digits():
+    torch.set_num_threads(1)
+    return open_dataset(BUILTIN)
+
+
+@pytest.fixture(scope="session")
+def measured_digits(digits):
+    """The built-in data with a continuous concept: a subject's ink, in units far from 0 and 1."""
+    ink = np.add.reduceat(digits.pixels(8).mean((1, 2, 3)), digits.offsets[:-1])
+    ink = 1000 + 10 * ink / np.diff(digits.offsets)
+    ink[::17] = np.nan
+    concepts = (*digits.schema.concepts, Concept(name="ink", kind="continuous"))
+    return replace(
+        digits,
+        schema=digits.schema.model_copy(update={"concepts": concepts}),
+        concepts=np.column_stack([digits.concepts, ink]).astype(np.float32),
+    )
+
+
+@pytest.fixture(scope="session")
+def configure():
+    small = {"encoder": "tiny", "size": 8, "concept_layers": "32", "lr": 3e-3, "concept_lr": 3e-3}
+    return lambda **settings: complete(small | settings, 2)
+
+
+@pytest.fixture
+def stack_of(digits):
+    """A stack from (configuration, number of training subjects) pairs."""
+
+    def build(*pairs, dataset=digits, precision="float32", device="cpu", pretrained=TINY):
+        members = [Member(config, np.arange(count), (0, count)) for config, count in pairs]
+        inputs = Inputs(dataset, precision, torch.device(device))
+        return Stack.on_views(members, members[0].config.stages[0], inputs, pretrained)
+
+    return build

@@ -1,0 +1,91 @@
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import cbmtune
+from cbmtune.cluster.connect import Cluster
+from cbmtune.tuning import driver
+from cbmtune.tuning.worker import run_task
+
+SMALL = {"concept_layers": "16", "fusion": "mean", "batch": 128, "epochs": [2, 4], "lr": 1e-2}
+TWO_CPUS = Cluster(cpus=2, gpus=0, nodes=1, private=True)
+
+
+class Local:
+    """Runs whole sweeps with this process in the place of the trial actors, two tasks in flight."""
+
+    def __init__(self, out):
+        self.out, self.tasks, self.execute, self.cluster = out, [], run_task, TWO_CPUS
+
+    def run_trials(self, search, tick):
+        flying = []
+        while True:
+            tick()
+            slots = search.allocation.slots(self.cluster)
+            while len(flying) < slots and (task := search.next_task(self.cluster)):
+                flying.append(task)
+            if not flying:
+                return
+            self.tasks.append(task := flying.pop(0))
+            search.finished(task, self.execute(task), self.cluster)
+
+    def __call__(self, space=(), **spec):
+        self.tasks.clear()
+        base = {"out": str(self.out), "folds": 3, "prune": False, "precision": "float32"}
+        return cbmtune.sweep(base | spec, space=SMALL | dict(space))
+
+    def fits(self, stage):
+        return [order.key for task in self.tasks if task.stage == stage for order in task.orders]
+
+
+@pytest.fixture
+def local(tmp_path, monkeypatch):
+    runner = Local(tmp_path / "run")
+    monkeypatch.setattr(driver, "connect", lambda: nullcontext(runner.cluster))
+    monkeypatch.setattr(driver, "resources", lambda: runner.cluster)
+    monkeypatch.setattr(driver, "require_visible", lambda *_: None)
+    monkeypatch.setattr("cbmtune.tuning.trials.run_trials", runner.run_trials)
+    return runner
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs `cbm-tune` as a user does."""
+
+    def run(*words, check=True):
+        program = Path(sys.executable).with_name("cbm-tune")
+        done = subprocess.run(
+            [program, *map(str, words)], cwd=tmp_path, capture_output=True, text=True, timeout=600
+        )
+        assert not (check and done.returncode), done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def make_data(tmp_path):
+    """Imports noisy 8 px images whose brightness shows the class, two visits to a patient."""
+
+    def make(name="data", classes=("no", "yes"), each=24, **options):
+        random, lines = np.random.default_rng(0), ["visit,patient,label,bright,site"]
+        for number in range(each * len(classes)):
+            label = number // each
+            level = 60 + 130 * label / (len(classes) - 1)
+            pixels = (level + random.normal(0, 40, (8, 8))).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(tmp_path / f"={number}.png")
+            lines.append(f"={number},p{number // 2},{classes[label]},{int(level > 125)},{label}")
+        (tmp_path / "table.csv").write_text("\n".join(lines))
+        options = {"id": "visit", "group": "patient", "label": "label", "size": 8} | options
+        out = tmp_path / name
+        cbmtune.import_data(
+            tmp_path / "table.csv", out=out, images="{visit}.png", concepts=["bright"], **options
+        )
+        return str(out)
+
+    return make

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from cbmtune.cbm.metrics import METRICS
+from cbmtune.tuning.correction import FoldScores, corrected_score, draw_counts
+
+LABELS = np.arange(50) % 2
+
+
+def candidates(random, skills):
+    """[folds, candidates, subjects, 2] probabilities."""
+    logits = random.normal(size=(4, len(skills), 50)) + np.outer(skills, LABELS - 0.5)
+    p = 1 / (1 + np.exp(-logits))
+    return np.stack([1 - p, p], -1)
+
+
+def correct(probabilities, metric="auroc"):
+    scores = [METRICS[metric](LABELS, fold) for fold in probabilities]
+    raw = np.mean([score.value for score in scores], 0).max()
+    return raw, corrected_score([FoldScores(np.arange(50), s, s) for s in scores], seed=0)
+
+
+def test_it_takes_the_luck_out_of_guessing():
+    runs = [correct(candidates(np.random.default_rng(seed), np.zeros(100))) for seed in range(30)]
+    assert np.mean([raw for raw, _ in runs]) > 0.59
+    assert np.mean([estimate.value for _, estimate in runs]) == pytest.approx(0.5, abs=0.015)
+    assert sum(e.interval[0] < 0.5 < e.interval[1] for _, e in runs) >= 28
+
+
+def test_a_clear_winner_keeps_its_score():
+    raw, estimate = correct(candidates(np.random.default_rng(0), [0, 0, 2]))
+    assert estimate.value == pytest.approx(raw, abs=0.003)
+
+
+@pytest.mark.parametrize("metric", ["auroc", "aupr", "macro_f1"])
+def test_it_agrees_with_rescoring_every_resample(metric):
+    random = np.random.default_rng(1)
+    probabilities, rounds = candidates(random, np.linspace(0.7, 1, 20)), []
+    for _ in range(500):
+        drawn = random.integers(50, size=(4, 50))
+        undrawn = [np.setdiff1d(np.arange(50), own) for own in drawn]
+        inside, outside = (
+            np.mean(
+                [
+                    METRICS[metric](LABELS[s], p[:, s]).value
+                    for s, p in zip(part, probabilities, strict=True)
+                ],
+                0,
+            )
+            for part in (drawn, undrawn)
+        )
+        rounds.append(outside[inside.argmax()])
+    estimate = correct(probabilities, metric)[1]
+    assert estimate.value == pytest.approx(np.nanmean(rounds), abs=0.02)
+    assert estimate.interval == pytest.approx(np.nanpercentile(rounds, [2.5, 97.5]), abs=0.03)
+
+
+def test_groups_are_drawn_whole():
+    counts = draw_counts(np.array(["a", "b", "a", "c"]), np.random.default_rng(0))
+    assert (counts[:, 0] == counts[:, 2]).all()
+    assert (counts[:, [0, 1, 3]].sum(1) == 3).all()
+    assert (counts[:, 0] != counts[:, 1]).any()
