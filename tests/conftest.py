@@ -94,12 +94,14 @@ def s3_server(tool, tmp_path_factory):
     command = [
         *(weed, "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
         *(f"-dir={folder}", f"-s3.config={folder / 's3.json'}", "-volume.max=100"),
-        *("-master.volumeSizeLimitMB=64", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"),
+        *("-master.volumeSizeLimitMB=1024", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"),
         f"-s3.port={endpoint.rpartition(':')[2]}",
         *(f"-{name}={port}" for name, port in zip(ports, free_ports(len(ports)), strict=True)),
     ]
+    # A bucket starts with seven volumes otherwise, and writes wait seconds for each.
+    environment = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with (folder / "log").open("w") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=environment)
     try:
         _create_bucket(server, folder / "log")
         yield endpoint
