@@ -98,10 +98,8 @@ def s3_server(tool, tmp_path_factory):
         f"-s3.port={endpoint.rpartition(':')[2]}",
         *(f"-{name}={port}" for name, port in zip(ports, free_ports(len(ports)), strict=True)),
     ]
-    # A bucket starts with seven volumes otherwise, and writes wait seconds for each.
-    environment = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with (folder / "log").open("w") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=environment)
+        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
     try:
         _create_bucket(server, folder / "log")
         yield endpoint
