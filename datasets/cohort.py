@@ -20,7 +20,8 @@ class Finding(Frozen):
 
 def finding(kind: str, summary: str, cases: Iterable[str]) -> list[Finding]:
     """One finding, or none if there are no cases."""
-    listed = tuple(cases)
+    # File names need not be valid text.
+    listed = tuple(case.encode(errors="backslashreplace").decode() for case in cases)
     return [Finding(kind=kind, summary=summary, cases=listed)] if listed else []
 
 

@@ -1,17 +1,18 @@
 """Numbers as people write them, with a decimal point or a decimal comma."""
 
 import re
+from collections.abc import Iterable
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.cells import Cells
 
 _LARGEST = 1e38
+_WITH_UNIT = re.compile(r"(.*\d) ?([^\d\s.,+-]\D*)")
 
 
 def parse_number(word: str, decimal: str) -> float | None:
     """The number that `word` is with this decimal mark ("point" or "comma"), if it is one."""
     mark, thousands = (".", ",") if decimal == "point" else (",", ".")
-    word = word.replace("−", "-")
     whole = rf"[1-9]\d{{0,2}}(?:[{thousands} ']\d{{3}})+|\d+"
     if not re.fullmatch(rf"[+-]?(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[+-]?\d+)?", word):
         return None
@@ -20,9 +21,10 @@ def parse_number(word: str, decimal: str) -> float | None:
 
 
 def read_numbers(cells: Cells, decimal: str | None) -> dict[str, float]:
-    """Those of a column's words that are numbers, read with one decimal mark throughout."""
+    """Those of a column's words that are numbers, with one decimal mark and one unit throughout."""
+    bare = _without_unit(cells.counts)
     readings = [
-        {word: number for word in cells.counts if (number := parse_number(word, mark)) is not None}
+        {word: number for word in bare if (number := parse_number(bare[word], mark)) is not None}
         for mark in ([decimal] if decimal else ["point", "comma"])
     ]
     best, other = max(readings, key=len), readings[-1]
@@ -34,3 +36,12 @@ def read_numbers(cells: Cells, decimal: str | None) -> dict[str, float]:
                     "Say which with --decimal point or --decimal comma."
                 )
     return best
+
+
+def _without_unit(words: Iterable[str]) -> dict[str, str]:
+    """The words that have the commonest unit, or commonly none, and each with that cut off."""
+    by_unit: dict[str, dict[str, str]] = {"": {}}
+    for word in words:
+        number, unit = match.groups() if (match := _WITH_UNIT.fullmatch(word)) else (word, "")
+        by_unit.setdefault(unit, {})[word] = number
+    return max(by_unit.values(), key=len)

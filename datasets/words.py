@@ -13,27 +13,34 @@ NO = frozenset(
     | {"nein", "non", "falsch", "faux"}
 )
 MISSING = frozenset(
-    {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", "--", "–", "—"}
-    | {"unknown", "not applicable", "not available"}
+    {"na", "n/a", "n.a", "#n/a", "<na>", "nan", "null", "?", "--", "–", "—"}
+    | {"unknown", "not applicable", "not available", "#div/0!", "#value!", "#ref!"}
 )
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]00?")
+_FULL_STOP = re.compile(r"(?<=[^\W\d_])\.$")
+# Three zeros may be thousands.
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,](?!000$)0+|(?:[.,]0+)?[eE]\+00)")
 
 
 def tidy(text: str) -> str:
     """`text` without stray spaces, and `882.0` as `882`."""
-    text = " ".join(unicodedata.normalize("NFC", text).split())
+    text = " ".join(unicodedata.normalize("NFC", text).replace("−", "-").split())
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
 def fold(text: str) -> str:
     """The form in which two pieces of text are compared."""
-    return tidy(text).casefold()
+    return _FULL_STOP.sub("", tidy(unicodedata.normalize("NFKC", text))).casefold()
 
 
 def spellings(counts: Mapping[str, int]) -> dict[str, str]:
-    """The commonest spelling of each folded text; of equally common ones, the lower-case one."""
-    return {fold(text): text for text in sorted(counts, key=lambda text: (counts[text], text))}
+    """The commonest spelling of each folded text; of equally common ones, the plainest."""
+    return {
+        fold(text): text
+        for text in sorted(
+            counts, key=lambda text: (counts[text], text.isascii(), -len(text), text)
+        )
+    }
 
 
 def is_yes_or_no(folded: Iterable[str]) -> bool:

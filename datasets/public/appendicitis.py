@@ -66,8 +66,11 @@ def load(folder: Path, given: Recipe) -> tuple[Table, Recipe]:
         for name in recipe.concepts
         if (absent := _MEANS_ABSENT.get(fold(name)))
     }
-    test = {tidy(row[0]) for row in records(locate(path.parent, "test_set_codes.csv"))}
+    codes = locate(path.parent, "test_set_codes.csv")
+    test = {tidy(code) for row in records(codes) for code in row}
     splits = ["test" if tidy(key) in test else "train" for key in table.column(KEY)]
+    if "test" not in splits:
+        raise UserError(f"{codes} names no {KEY} of the table. Download it again.")
     montages = find(path.parent, "multiple_in_one", "multiple_in_one.*")
     table = replace(table, splits=splits, unwanted_images=_listed(montages))
     return table, recipe.with_defaults(columns=rules)

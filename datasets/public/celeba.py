@@ -18,7 +18,7 @@ def load(folder: Path, given: Recipe) -> tuple[Table, Recipe]:
     lines = [line for line in records(path) if len(line) > 1]
     if len(lines) < 2:
         raise UserError(f"{path} lists no images. Download it again.")
-    names, rows = [name for name in lines[0] if name != "image_id"], lines[1:]
+    names, rows = [name for name in lines[0] if fold(name) != "image_id"], lines[1:]
     if fold(given.label) not in map(fold, names):
         advice = nearest(given.label, names)
         raise UserError(f"CelebA needs --label, one of its attributes. {advice}")

@@ -1,5 +1,6 @@
 """Finding and reading the plain list files that public data sets come with."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,8 +25,8 @@ def locate(folder: Path, *names: str) -> Path:
 
 
 def records(path: Path) -> list[list[str]]:
-    """The lines of a file, split at spaces and commas."""
-    lines = read_text(path).replace(",", " ").splitlines()
+    """The lines of a file, split at spaces or CSV punctuation."""
+    lines = re.sub('[,;"]', " ", read_text(path)).splitlines()
     return [fields for line in lines if (fields := list(map(sys.intern, line.split())))]
 
 

@@ -80,6 +80,12 @@ def test_cells_cannot_steer_the_terminal(study):
     assert "\x1b" not in text and r"\x1b[2J" in text and "[bold]b" in text
 
 
+def test_a_file_name_that_is_not_valid_text_can_be_listed(study):
+    study.columns(id=[1, 2])
+    study.image("gro\udcdf.png")
+    assert study.findings()["no-row"] == (r"study/gro\udcdf.png",)
+
+
 def test_the_contact_sheet_shows_the_models_pixels_of_every_class(study):
     study.columns(y=["no"] * 99 + ["yes"])
     data = study.load(crop=(0, 0, 8, 12))
