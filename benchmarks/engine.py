@@ -71,7 +71,7 @@ def compare(size: int, batch: int, steps: int) -> tuple[float, float]:
     names = [Concept(name=str(k), kind="binary", values=("no", "yes")) for k in range(CONCEPTS)]
     dataset = SimpleNamespace(**arrays, schema=Schema(classes=("a", "b"), concepts=names))
     precision = native_precision(device.type == "cuda")
-    encoder = Encoder(config, Pretrained(architecture="resnet18"), precision).to(device)
+    encoder = Encoder(config, Pretrained(architecture="resnet18"), precision).place(device)
     feed = Feed(arrays["rows"], offsets, device)
     stack = Stack([Member(config, np.arange(count), (0,))], "joint", dataset, feed, encoder)
     return theirs / steps, quickest(lambda: stack.train(stack.epoch + 1)) / steps

@@ -5,7 +5,7 @@ network, with `last` everything before the last block, and with `all` nothing.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, Self
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from cbmtune.cbm.augment import AUGMENTATIONS
 from cbmtune.cbm.backbones import create_backbone
 from cbmtune.cbm.config import Config
+from cbmtune.cbm.convolutions import SmallMapConvolution
 from cbmtune.cbm.hardware import Precision
 from cbmtune.cbm.pretrained import Pretrained
 from cbmtune.cluster.errors import UserError
@@ -30,7 +31,7 @@ class Encoder(nn.Module):
     def __init__(self, config: Config, pretrained: Pretrained, precision: Precision) -> None:
         super().__init__()
         self.finetune, self.augment, self.precision = config.finetune, config.augment, precision
-        self.batchnorm = config.batchnorm
+        self.batchnorm, self.size = config.batchnorm, config.size
         self.network = create_backbone(pretrained, config.size).eval()
         self.network.to(memory_format=torch.channels_last)
         for name in ("mean", "std"):
@@ -49,6 +50,26 @@ class Encoder(nn.Module):
         self.tail = self._find_tail(blank) if config.finetune == "last" else []
         for module in self.tail:
             module.requires_grad_(True)
+
+    def place(self, device: torch.device) -> Self:
+        """Move to a device, with the convolutions that are quickest there."""
+        if device.type != "cpu" or self.precision != "float32":
+            return self.to(device)
+        suited: dict[nn.Module, bool] = {}
+
+        def note(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            suits = SmallMapConvolution.suits(module, inputs[0].shape)
+            suited[module] = suits and suited.get(module, module not in self.tail)
+
+        plain = {n: m for n, m in self.network.named_modules() if isinstance(m, nn.Conv2d)}
+        with ExitStack() as hooks, torch.no_grad():
+            for module in plain.values():
+                hooks.enter_context(module.register_forward_pre_hook(note))
+            self._whole(torch.zeros(1, 3, self.size, self.size))
+        for name, module in plain.items():
+            if suited.get(module):
+                self.network.set_submodule(name, SmallMapConvolution(module))
+        return self
 
     def frozen(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """What `forward` reads, from uint8 [V, S, S, 3]. A generator turns augmentation on."""
@@ -128,15 +149,16 @@ class Encoder(nn.Module):
     def _find_tail(self, blank: Tensor) -> list[nn.Module]:
         """The last block and what follows it, checked to give what the whole network gives."""
         probe = torch.linspace(-1, 1, blank.numel()).view_as(blank)
-        with suppress(RuntimeError, TypeError, AttributeError, IndexError):
+        with suppress(RuntimeError, TypeError, AttributeError, LookupError, ValueError):
             later = list(self._later_modules(self.network.feature_info[-1]["module"]))
             ran: list[nn.Module] = []
-            hooks = [m.register_forward_pre_hook(lambda m, _: ran.append(m)) for m in later]
-            expected = self._through([], self.network.forward_features(probe))
-            ran.clear()
-            self.network.forward_features(probe)
-            for hook in hooks:
-                hook.remove()
+            with ExitStack() as hooks:
+                for module in later:
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(lambda m, _: ran.append(m))
+                    )
+                maps = self.network.forward_features(probe)
+            expected = self._through([], maps)
             tail = ran[ran.index(later[0]) :]
             learns = any(True for _ in tail[0].parameters())
             if learns and self._through(tail, self._before(tail[0], probe)).allclose(expected):

@@ -24,6 +24,8 @@ DRAWS = 4
 """Augmented copies of each view that are cached when the encoder's first part is frozen."""
 _RESIDENT_SHARE = 0.1
 """Rows stay on a GPU when they take less than this share of its memory."""
+_PATIENCE = 5.0
+"""Seconds that it takes to load an encoder, in which another process may finish the features."""
 _ENCODER_SETTINGS = ("encoder", "finetune", "size", "augment", "batchnorm")
 
 T = TypeVar("T")
@@ -115,7 +117,7 @@ class Inputs:
         return self._feed(_encoding(config), pretrained, pooled)
 
     def _create_encoder(self, config: Config, pretrained: Pretrained) -> Encoder:
-        return Encoder(config, pretrained, self.precision).to(self.device)
+        return Encoder(config, pretrained, self.precision).place(self.device)
 
     def _create_feed(self, config: Config, pretrained: Pretrained, pooled: bool) -> Feed:
         offsets = self.dataset.offsets
@@ -132,7 +134,7 @@ class Inputs:
     def _frozen_rows(self, config: Config, pretrained: Pretrained, draws: int) -> Array:
         """The frozen part's output for every view, computed once on a node by all its actors."""
         views = int(self.dataset.offsets[-1])
-        at_once = max(1, (2**23 if self.device.type == "cuda" else 2**18) // config.size**2)
+        at_once = max(1, (2**23 if self.device.type == "cuda" else 2**19) // config.size**2)
 
         def fill(start: int, stop: int) -> Array:
             encoder, pixels = self._encoder(config, pretrained), self.dataset.pixels(config.size)
@@ -149,7 +151,9 @@ class Inputs:
 
         key = [ENGINE, self.dataset.fingerprint, pretrained.architecture, pretrained.digest]
         key += [self.precision, config.finetune, config.size, config.augment]
-        return cached_rows(f"features-{digest(key)}", views * (1 + draws), fill, 4 * at_once)
+        return cached_rows(
+            f"features-{digest(key)}", views * (1 + draws), fill, 2 * at_once, _PATIENCE
+        )
 
 
 def _encoding(config: Config) -> Config:

@@ -47,7 +47,7 @@ class Adam:
             stop = start + len(list(members))
             rows = slice(start, stop) if len(paces) > 1 else slice(None)
             parameters, means, squares = (
-                [tensor.detach()[rows] for tensor in tensors]
+                [_as_stored(tensor.detach())[rows] for tensor in tensors]
                 for tensors in (self.parameters, self.means, self.squares)
             )
             done = float(pace.steps_done + step)
@@ -57,7 +57,9 @@ class Adam:
 
     def step(self, step: int) -> None:
         """Apply and clear the gradients, for the members whose epoch has this step."""
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+        gradients = [
+            _as_stored(torch.zeros_like(p) if p.grad is None else p.grad) for p in self.parameters
+        ]
         for run in self.runs:
             if step < run.pace.steps:
                 adam(
@@ -78,3 +80,8 @@ class Adam:
                 )
         for parameter in self.parameters:
             parameter.grad = None
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    """A dense tensor as it lies in memory. The fused kernel would copy any other."""
+    return tensor if tensor.is_contiguous() else tensor.as_strided((tensor.numel(),), (1,))

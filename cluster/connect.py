@@ -7,7 +7,7 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,19 +48,21 @@ def resources() -> Cluster:
 
 
 @contextmanager
-def connect(address: str | None = None) -> Iterator[Cluster]:
+def connect(
+    address: str | None = None, meanwhile: Callable[[], object] = lambda: None
+) -> Iterator[Cluster]:
     """Be connected to Ray, with workers that import the same `cbmtune` as this process.
 
     A connection that already exists is used and left open. Otherwise this joins `address` or
     RAY_ADDRESS, which a submitted job has, and without either it starts a private cluster.
-    It may be entered in one thread and left in another.
+    `meanwhile` is called while that one starts. The context may be left in another thread.
     """
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
         if not _is_connected():
             for name in _SET_BY_RAY:
                 stack.callback(_restore_variable, name, os.environ.get(name))
-            stack.enter_context(_private() if address == "local" else _joined(address))
+            stack.enter_context(_private(meanwhile) if address == "local" else _joined(address))
         yield resources()
 
 
@@ -73,7 +75,7 @@ def _is_connected() -> bool:
 
 
 @contextmanager
-def _private() -> Iterator[None]:
+def _private(meanwhile: Callable[[], object]) -> Iterator[None]:
     with ExitStack() as stack:
         # Not in TMPDIR, which can be too long for the paths of Ray's sockets.
         folder = Path(tempfile.mkdtemp(prefix="cbm-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
@@ -82,6 +84,7 @@ def _private() -> Iterator[None]:
         stack.callback(node.end, process.pid)
         import ray  # noqa: F401 (takes a while, so do it while the node starts)
 
+        meanwhile()
         address = node.wait_until_ready(process, folder).address
         _private_addresses.add(address)
         stack.callback(_private_addresses.discard, address)

@@ -12,6 +12,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 from ray.cluster_utils import Cluster
@@ -28,6 +29,8 @@ _PRIVATE = {
     "_system_config": {
         "enable_metrics_collection": False,
         "event_stats": False,
+        "enable_worker_prestart": False,  # Tune's actors never take them.
+        "prestart_worker_first_driver": False,
         "task_events_report_interval_ms": 0,
         # Imported before Ray puts the driver's folder, which may hold another copy, on the path.
         "preload_python_modules": ["cbmtune"],
@@ -78,7 +81,9 @@ def announce(node: Node, folder: Path) -> None:
 
 def run_private(folder: Path) -> None:
     os.environ["RAY_TMPDIR"] = str(folder)  # Keeps it from becoming the machine's default cluster.
-    announce(start(folder, _PRIVATE), folder)
+    # With no dashboard, Ray's API server only gathers usage statistics, and delays the start.
+    with patch("ray._private.node.Node.start_api_server", create=True):
+        announce(start(folder, _PRIVATE), folder)
     sys.stdin.read()  # Returns only if the driver died without ending this process.
     shutil.rmtree(folder, ignore_errors=True)
     end(os.getpid())

@@ -12,6 +12,7 @@ import json
 import math
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -30,11 +31,12 @@ _PAGE = 4096
 Fill = Callable[[int, int], NDArray[Any]]
 
 
-def cached_rows(key: str, rows: int, fill: Fill, chunk: int) -> NDArray[Any]:
+def cached_rows(key: str, rows: int, fill: Fill, chunk: int, patience: float = 0) -> NDArray[Any]:
     """The read-only array [rows, ...] whose rows start:stop are `fill(start, stop)`.
 
     `key` must name the content. `fill` is called only for chunks that no process has finished or
-    is working on, and may itself use the cache under other keys.
+    is working on, and may itself use the cache under other keys. Where `fill` is slow to get going,
+    `patience` is how many seconds to leave the work to a process that is already at it.
     """
     if rows == 0:
         return fill(0, 0)
@@ -44,6 +46,7 @@ def cached_rows(key: str, rows: int, fill: Fill, chunk: int) -> NDArray[Any]:
         folder.mkdir(parents=True, exist_ok=True)
         entry = _Entry.open(folder / f"{name}.rows", rows)
     with entry.file:
+        entry.wait_for_others(patience)
         for wait in (False, True):
             for start in range(0, rows, chunk):
                 entry.complete(start, min(start + chunk, rows), fill, wait)
@@ -102,6 +105,13 @@ class _Entry:
                     self._store(start, values)
             # Safe only now: whoever locks this name next finds the rows done.
             lock.unlink(missing_ok=True)
+
+    def wait_for_others(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self._is_done(0, self.rows):
+            if self._layout() is None:
+                return
+            time.sleep(0.05)
 
     def mapped(self) -> NDArray[Any]:
         layout = self._layout()

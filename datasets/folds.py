@@ -33,7 +33,9 @@ def draw_folds(dataset: Dataset, folds: int, seed: int) -> NDArray[np.int64]:
         drawn = _balanced(dataset.labels, groups, folds, seed)
         if classes_by_group(dataset.labels, drawn, holds.shape[1]).all():
             return drawn
-    return _balanced(rarest_class(holds), None, folds, seed)[groups]
+    # Dealt like cards, class by class. Importing scikit-learn for this would take seconds.
+    order = np.lexsort((np.random.default_rng(seed).random(len(holds)), rarest_class(holds)))
+    return (np.argsort(order) % folds)[groups]
 
 
 def classes_by_group(
@@ -52,12 +54,11 @@ def rarest_class(holds: NDArray[np.bool_]) -> NDArray[np.int64]:
 
 
 def _balanced(
-    labels: NDArray[np.int64], groups: NDArray[np.int64] | None, folds: int, seed: int
+    labels: NDArray[np.int64], groups: NDArray[np.int64], folds: int, seed: int
 ) -> NDArray[np.int64]:
-    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+    from sklearn.model_selection import StratifiedGroupKFold
 
-    kind = StratifiedKFold if groups is None else StratifiedGroupKFold
-    splitter = kind(folds, shuffle=True, random_state=seed % 2**32)
+    splitter = StratifiedGroupKFold(folds, shuffle=True, random_state=seed % 2**32)
     drawn = np.empty(len(labels), np.int64)
     # A stratum may be small although its class is not, when it shares groups with a rarer one.
     with warnings.catch_warnings(action="ignore", category=UserWarning):

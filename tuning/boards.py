@@ -4,10 +4,6 @@ import io
 import time
 
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from cbmtune.cluster.storage import Store
 from cbmtune.tuning.results import settings_of
@@ -16,6 +12,11 @@ from cbmtune.tuning.standings import Standing
 
 def write_board(run: Store, standing: Standing) -> None:
     """Write a configuration that has ended. Only a complete one has the `best/` scores."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
     now, file = time.time(), io.BytesIO()
     writer = RecordWriter(file)
 

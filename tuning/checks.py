@@ -26,6 +26,7 @@ _FOLDS = 5
 class Checked:
     spec: Spec
     dataset: Dataset
+    space: Space
     folds: Array
     weights: dict[str, Pretrained]
 
@@ -60,7 +61,7 @@ def check(spec: Spec, dataset: Dataset) -> Checked:
             "Leave `folds` out, or import without --fold."
         )
     _require_defined(spec.metric, dataset, folds)
-    return Checked(spec, dataset, folds, weights)
+    return Checked(spec, dataset, space, folds, weights)
 
 
 def _require_defined(metric: str, dataset: Dataset, folds: Array) -> None:

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from cbmtune.cluster.lease import Lease, lease
 from cbmtune.cluster.paths import resolve_output
 from cbmtune.cluster.storage import open_store
 from cbmtune.datasets.dataset import BUILTIN, Dataset, open_dataset
-from cbmtune.tuning.boards import write_board
 from cbmtune.tuning.checks import check
 from cbmtune.tuning.progress import Update, progress
 from cbmtune.tuning.results import Publisher
 from cbmtune.tuning.run import FOLDS, RUN, default_out, read_run
 from cbmtune.tuning.search import Search
+from cbmtune.tuning.warming import warm_cache
 from cbmtune.tuning.spec import Spec, load_spec
 from cbmtune.tuning.summary import Results, status
 
@@ -43,12 +44,13 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
     with lease(store) as held, ExitStack() as stack:
         cluster = None
         if checked and not store.exists(RUN):
+            stack.enter_context(warm_cache(checked))
             cluster = _join(stack, given)
             run = checked.start(cluster, _precision(given, cluster))
         else:
             run = read_run(store.uri).resumed(given, dataset)
             run.save()
-        search = Search(run, started, lambda standing: write_board(store, standing))
+        search = Search(run, started)
         publisher = Publisher(search.standings, dataset)
         if search.left:
             _announce(search, dataset, cluster or _join(stack, given))
@@ -71,7 +73,7 @@ def _holds_others(names: list[str]) -> bool:
 
 
 def _join(stack: ExitStack, spec: Spec) -> Cluster:
-    cluster = stack.enter_context(connect())
+    cluster = stack.enter_context(connect(meanwhile=lambda: import_module("cbmtune.tuning.trials")))
     if spec.data != BUILTIN:
         require_visible(spec.data, "data")
     require_visible(str(spec.out), "out")

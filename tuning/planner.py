@@ -10,7 +10,7 @@ from cbmtune.tuning.pruning import HALVING
 from cbmtune.tuning.standings import LEADERS, Standing, Standings
 from cbmtune.tuning.tasks import Order, Outcome, Task
 
-_STACK_PARAMETERS = {False: 2_300_000, True: 64_000_000}
+_STACK_PARAMETERS = {False: 4_000_000, True: 64_000_000}
 """Head parameters in one stack, on a CPU and on a GPU. A CPU gains nothing from more."""
 _STACK_MEMBERS = 128
 _LOOK_AHEAD = 256

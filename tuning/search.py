@@ -2,12 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 
 from cbmtune.cbm.config import Config
 from cbmtune.cluster.connect import Cluster
 from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.tuning.boards import write_board
 from cbmtune.tuning.hardware import Allocation
 from cbmtune.tuning.ledger import Fit, Ledger, Proposal
 from cbmtune.tuning.planner import Planner
@@ -33,8 +33,8 @@ def read_standings(run: Run, retry: bool = False) -> Standings:
 
 
 class Search:
-    def __init__(self, run: Run, started: float, on_end: Callable[[Standing], None]) -> None:
-        self.run, self.ledger, self.on_end = run, Ledger(run.store), on_end
+    def __init__(self, run: Run, started: float) -> None:
+        self.run, self.ledger = run, Ledger(run.store)
         self.deadline = started + 3600 * (run.spec.hours or float("inf"))
         self.standings, space = read_standings(run, retry=True), run.space()
         self.planner = Planner(self.standings)
@@ -120,7 +120,7 @@ class Search:
         self.planner.note(standing)
         if standing.status != "running":
             self.proposer.tell(standing)
-            self.on_end(standing)
+            write_board(self.run.store, standing)
 
     def _propose(self) -> bool:
         configs: list[Config] = self.proposer.propose()

@@ -46,7 +46,8 @@ class Local:
 @pytest.fixture
 def local(tmp_path, monkeypatch):
     runner = Local(tmp_path / "run")
-    monkeypatch.setattr(driver, "connect", lambda: nullcontext(runner.cluster))
+    monkeypatch.setattr(driver, "connect", lambda **_: nullcontext(runner.cluster))
+    monkeypatch.setattr(driver, "warm_cache", nullcontext)
     monkeypatch.setattr(driver, "resources", lambda: runner.cluster)
     monkeypatch.setattr(driver, "require_visible", lambda *_: None)
     monkeypatch.setattr("cbmtune.tuning.trials.run_trials", runner.run_trials)
