@@ -2,7 +2,7 @@
 
     python benchmarks/engine.py [--size 224] [--batches 4 64] [--steps 40]
 
-coop-CBM trains a whole ResNet-18 with random weights, on random pixels, one to four views a subject.
+coop-CBM trains a whole ResNet-18 with random weights and pixels, one to four views a subject.
 After two epochs of warming up, each side's time is its quickest of three epochs.
 """
 

@@ -12,7 +12,10 @@ DATA: dict[str, dict[str, Any]] = {
         "id": "CaseID",
         "label": "Classification",
         "classes": ["benign", "malignant"],
-        "concepts": "Shape Echogenicity Posterior_features Halo Calcifications Skin_thickening".split(),  # noqa: SIM905
+        "concepts": [
+            *("Shape", "Echogenicity", "Posterior_features"),
+            *("Halo", "Calcifications", "Skin_thickening"),
+        ],
     },
     "thyroid": {
         "table": "ddti_thyroid/_derived/cases.csv",

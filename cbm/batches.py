@@ -85,7 +85,7 @@ class Batches:
             block = slice(start, start + self.block)
             real = order[block] >= 0
             targets = self.truth(send(subjects[block], device), send(real, device)).steps(part_of)
-            masks = self._dropout(streams, *real.shape[::2], part_of)
+            masks = self._dropout(streams, len(real), real.shape[2], part_of)
             for step, (truth, mask) in enumerate(zip(targets, masks, strict=True), start):
                 own = order[step, self.part_of]
                 yield Batch(self.feed.gather(own, copies[step]), truth, mask)

@@ -18,7 +18,7 @@ from cbmtune.cbm.metrics import Array
 _LARGEST_MAP = 28
 _FEWEST_CHANNELS = 64
 _FEWEST_TILES = 16
-"""With fewer tiles in a batch, transforming the weights for tiles of four costs more than it saves."""
+"""With fewer in a batch, the weights' transform for tiles of four costs more than it saves."""
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ class Stack:
         return [total / member.steps for total, member in zip(totals, self.members, strict=True)]
 
     def balance(self, member: int) -> Balance:
-        return self.batches.balances[self.batches.part_of[member]]
+        return self.batches.balances[int(self.batches.part_of[member])]
 
     @torch.no_grad()
     def predict(self, subjects: Sequence[Array]) -> list[Logits]:

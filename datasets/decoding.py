@@ -99,7 +99,7 @@ def _dicom_frames(stream: BinaryIO, most: int) -> Iterator[Frame]:
         from pydicom import dcmread
         from pydicom.pixels import processing, utils
     except ImportError:
-        raise UserError("DICOM files need an extra: pip install 'cbm-tune[dicom]'") from None
+        raise UserError("DICOM files need an extra: pip install '.[dicom]'") from None
 
     header = dcmread(stream, stop_before_pixels=True)
     if "Rows" not in header:

@@ -8,7 +8,7 @@ from cbmtune.cluster.errors import UserError
 try:
     import cv2
 except ImportError:
-    raise UserError("--ultrasound needs an extra: pip install 'cbm-tune[ultrasound]'") from None
+    raise UserError("--ultrasound needs an extra: pip install '.[ultrasound]'") from None
 
 SIDE = 400
 _DARK = 6

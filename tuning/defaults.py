@@ -1,4 +1,4 @@
-"""The space that is searched where a spec is silent. It follows the data's size and the hardware."""
+"""The space that is searched where a spec is silent. It follows the data and the hardware."""
 
 from typing import Any
 

@@ -20,9 +20,9 @@ from cbmtune.tuning.progress import Update, progress
 from cbmtune.tuning.results import Publisher
 from cbmtune.tuning.run import FOLDS, RUN, default_out, read_run
 from cbmtune.tuning.search import Search
-from cbmtune.tuning.warming import warm_cache
 from cbmtune.tuning.spec import Spec, load_spec
 from cbmtune.tuning.summary import Results, status
+from cbmtune.tuning.warming import warm_cache
 
 _PUBLISH_EVERY = 10.0
 

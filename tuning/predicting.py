@@ -130,7 +130,7 @@ def _on_data(model: Model, dataset: Dataset, corrections: Mapping[str, str]) -> 
 
 
 def _aligned(dataset: Dataset, schema: Schema) -> Array:
-    """The data's concepts in the model's columns, matched by name and value; NaN where it has none."""
+    """The data's concepts in the model's columns, by name and value; NaN where it has none."""
     theirs = dict(zip(dataset.schema.concepts, dataset.schema.slices, strict=True))
     aligned = np.full((len(dataset), len(schema.columns)), np.nan, np.float32)
     for concept, columns in zip(schema.concepts, schema.slices, strict=True):

@@ -62,7 +62,7 @@ class Proposer:
             tried = {standing.config.variant for standing in earlier}
             variants = [self._paper_settings(point) for point in space.points(VARIANT)]
             self.budget = spec.budget
-            self._planned = deque(v for v in variants if Config(**v).variant not in tried)  # type: ignore[arg-type]
+            self._planned = deque(v for v in variants if Config(**v).variant not in tried)
         self._unvisited: Iterator[Settings] = space.points()
 
     @property
@@ -99,7 +99,7 @@ class Proposer:
         for _ in range(_REPEATS):
             if config := self._ask({}):
                 return config
-        unvisited = (p for p in self._unvisited if config_id(Config(**p)) not in self._trials)  # type: ignore[arg-type]
+        unvisited = (p for p in self._unvisited if config_id(Config(**p)) not in self._trials)
         return next(map(self._ask, unvisited), None)
 
     def _ask(self, fixed: Settings) -> Config | None:

@@ -20,7 +20,7 @@ from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning import kept
 from cbmtune.tuning.correction import Estimate, FoldScores, corrected_score
 from cbmtune.tuning.ledger import Ledger, at_once
-from cbmtune.tuning.standings import Standing, Standings
+from cbmtune.tuning.standings import STATUSES, Standing, Standings
 from cbmtune.tuning.summary import BEST, LEADERBOARD, PREDICTIONS, SUMMARY, Best, State, Summary
 
 _SCORES = (*METRICS, CONCEPT_AUROC)
@@ -50,12 +50,11 @@ class Publisher:
             for rank, standing in enumerate(standings.ranked(), 1)
         ]
         store.write(LEADERBOARD, to_csv(rows, _COLUMNS))
-        statuses = ("complete", "pruned", "failed", "running")
         summary = Summary(
             state=state,
             updated=datetime.now(UTC),
             metric=run.spec.metric,
-            counts={status: standings.count(status) for status in statuses}
+            counts={status: standings.count(status) for status in STATUSES}
             | {"planned": planned, "fits": len(standings.fits), "folds": run.folds}
             | {"subjects": len(self.dataset)},
             left_out=self.dataset.left_out,

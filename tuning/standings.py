@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from cbmtune.tuning.ledger import Fit, Proposal
 from cbmtune.tuning.run import Run
 
 Status = Literal["complete", "running", "pruned", "failed"]
+STATUSES: tuple[Status, ...] = get_args(Status)
 LEADERS = 3
 """So many of the best configurations keep their fold weights and whole predictions."""
 
@@ -107,8 +108,7 @@ class Standings:
 
     def ranked(self) -> list[Standing]:
         """Complete configurations, best first. Partial means follow, in the order proposed."""
-        order = ("complete", "running", "pruned", "failed")
-        return sorted(self.all.values(), key=lambda s: (order.index(s.status), *_rank(s)))
+        return sorted(self.all.values(), key=lambda s: (STATUSES.index(s.status), *_rank(s)))
 
     def count(self, status: Status) -> int:
         return sum(standing.status == status for standing in self.all.values())

@@ -30,7 +30,7 @@ def train(
     run = None if Path(source).suffix in (".yaml", ".yml") else read_run(source)
     chosen = best(source) if run else validate(Best, read_yaml(source), str(source))
     overrides = {key.removeprefix("space."): value for key, value in overrides.items()}
-    own = {key: overrides.pop(key) for key in ("data", "seed") if key in overrides}
+    own: dict[str, Any] = {key: overrides.pop(key) for key in ("data", "seed") if key in overrides}
     if "data" in own:
         own |= {"data": str(own["data"]), "fingerprint": None}
     chosen = validate(Best, chosen.model_dump() | own, "train")
@@ -42,7 +42,8 @@ def train(
     dataset = open_dataset(chosen.data)
     if chosen.fingerprint not in (None, dataset.fingerprint):
         raise UserError(
-            f"{dataset.uri} has changed since the sweep. To train on it as it is, add data={dataset.uri}"
+            f"{dataset.uri} has changed since the sweep. "
+            f"To train on it as it is, add data={dataset.uri}"
         )
     config = complete(
         given.model_dump(by_alias=True, exclude_unset=True), len(dataset.schema.classes)

@@ -46,7 +46,7 @@ class CbmTrial(tune.Trainable):
 
 
 class _Dispatcher(Searcher):
-    """Keeps every slot fed. Tune's own state is scratch: the ledger is what a sweep resumes from."""
+    """Keeps every slot fed. Tune's own state is scratch: a sweep resumes from the ledger."""
 
     def __init__(self, search: Search, tick: Callable[[], None]) -> None:
         super().__init__()
@@ -90,7 +90,7 @@ class _Dispatcher(Searcher):
 
 
 class _Watcher(tune.Callback, tune.Stopper):
-    """Tells the dispatcher why a trial was lost, which a searcher is not told, and stops on error."""
+    """Tells the dispatcher why a trial was lost, which no searcher is told, and stops on error."""
 
     def __init__(self, dispatcher: _Dispatcher) -> None:
         self.dispatcher = dispatcher

@@ -30,7 +30,7 @@ def run_task(task: Task) -> Outcome:
 
 def _attempt(task: Task, device: torch.device) -> Outcome:
     if device.type == "cuda":
-        # Ray's fractions do not limit memory. With this, the trial that overruns is the one to fail.
+        # Ray's fractions do not limit memory. With this, the trial that overruns is what fails.
         torch.cuda.set_per_process_memory_fraction(task.share.gpus)
         torch.cuda.reset_peak_memory_stats()
     entered: set[str] = set()

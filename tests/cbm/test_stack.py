@@ -29,7 +29,7 @@ def answers(stack, member=0):
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_a_stacked_model_equals_the_same_model_alone(stack_of, configure, kind):
-    """Its neighbours differ in subjects, steps an epoch, rate, schedule, dropout and loss weights."""
+    """Its neighbours differ in subjects, steps an epoch, rate, schedule, dropout and weights."""
     other = {
         "lr": 1e-2,
         "concept_lr": 1e-2,

@@ -20,9 +20,8 @@ def describe_run(results: Results, top: int = 10) -> str:
         f"{counts[s]} {s}" for s in ("complete", "pruned", "failed", "running") if counts[s]
     )
     when = summary.updated.astimezone().strftime("%Y-%m-%d %H:%M:%S")
-    lines = [
-        f"{summary.state.capitalize()} at {when}: {tally or 'none'} of {counts['planned']} configurations."
-    ]
+    state, planned = summary.state.capitalize(), counts["planned"]
+    lines = [f"{state} at {when}: {tally or 'none'} of {planned} configurations."]
     if rows := [row for row in results.leaderboard if row["rank"]][:top]:
         lines += ["", _leaderboard(results.leaderboard, rows, metric), ""]
         lines.append(
