@@ -17,7 +17,10 @@ ROUNDS = 1000
 
 @dataclass(frozen=True)
 class FoldScores:
-    """One fold's n subjects under every candidate: values [A], contributions [A, n]."""
+    """One fold's n subjects under every candidate: values [A], contributions [A, n].
+
+    The values are NaN for a candidate that was stopped before this fold.
+    """
 
     groups: Array
     objective: Measured
@@ -55,17 +58,24 @@ def resampled(measured: Measured, weights: Array) -> Array:
 
 
 def corrected_score(folds: Iterable[FoldScores], seed: int, ceiling: float = 1.0) -> Estimate:
-    """Folds are read one at a time, so only one of them need be in memory."""
+    """Folds are read one at a time, so only one fold's contributions need be in memory.
+
+    A candidate that racing stopped still competes on the folds that it has: leaving it out would
+    hide the selection that stopped it. It is ranked by its paired gain over the round's best whole
+    candidate. Where every candidate is whole, that is the plain rule.
+    """
     random = np.random.default_rng(seed)
-    drawn = undrawn = usable = np.zeros(1)
+    drawn, undrawn = [], []
     for fold in folds:
         counts = draw_counts(fold.groups, random)
-        left_out = counts == 0
-        some = left_out.any(1, keepdims=True)
-        drawn = drawn + resampled(fold.objective, counts)
-        undrawn = undrawn + some * resampled(fold.metric, left_out.astype(np.float32))
-        usable = usable + some
+        left_out = (counts == 0).astype(np.float32)
+        drawn.append(resampled(fold.objective, counts))
+        undrawn.append(np.where(left_out.any(1)[:, None], resampled(fold.metric, left_out), np.nan))
+    rounds, best_whole = np.arange(ROUNDS), np.nanargmax(sum(drawn), 1)
     # Rounding keeps the noise of a sum from choosing among equal candidates.
-    winners = drawn.round(6).argmax(1)
-    rounds = np.flatnonzero(usable)
-    return Estimate.of(undrawn[rounds, winners[rounds]] / usable[rounds, 0], ceiling)
+    gains = np.round(sum(np.nan_to_num(d - d[rounds, best_whole, None]) for d in drawn), 6)
+    scores = [
+        held_out[rounds, np.where(np.isnan(own), -np.inf, gains).argmax(1)]
+        for own, held_out in zip(drawn, undrawn, strict=True)
+    ]
+    return Estimate.of(np.ma.masked_invalid(scores).mean(0).compressed(), ceiling)

@@ -13,7 +13,7 @@ class Halving:
 
     shares: tuple[float, ...] = (1 / 8, 3 / 8)
     """Where the rungs stand, as shares of the largest epoch count."""
-    keep: float = 1 / 4
+    keep: float = 1 / 3
     earliest: int = 2
 
     def rungs(self, epochs: int) -> tuple[int, ...]:
@@ -27,9 +27,12 @@ class Halving:
 
 @dataclass(frozen=True)
 class Racing:
-    """For folds that run apart: stop when k paired folds trail the leader by margin / √k."""
+    """For folds that run apart: stop when k paired folds trail the leader by margin / √k.
 
-    margin: float = 0.02
+    A margin keeps near misses going, and in replays cost much training for little score.
+    """
+
+    margin: float = 0.0
 
     def trails(self, own: Array, leader: Array) -> bool:
         return bool((leader - own).mean() > self.margin / math.sqrt(len(own)))

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 
 import numpy as np
@@ -24,6 +24,7 @@ from cbmtune.tuning.standings import STATUSES, Standing, Standings
 from cbmtune.tuning.summary import BEST, LEADERBOARD, PREDICTIONS, SUMMARY, Best, State, Summary
 
 _SCORES = (*METRICS, CONCEPT_AUROC)
+_SHARES = ("objective", "metric")
 _COLUMNS = (
     *("rank", "id", "number", "status", "folds", "variant", "objective"),
     *(f"{name}{suffix}" for name in _SCORES for suffix in ("", "_sd")),
@@ -120,26 +121,29 @@ class Publisher:
         return corrected_score(self._fold_scores(), spec.seed, METRICS[spec.metric].ceiling)
 
     def _fold_scores(self) -> Iterator[FoldScores]:
-        """The candidates are all pairs of configuration and epoch that every fold has scored."""
-        run, ledger, folds = self.run, Ledger(self.run.store), self.run.read_folds()
-        whole = [s for s in self.standings.ranked() if len(s.fits) == run.folds and not s.cause]
-        pairs = [(standing, epoch) for standing in whole for epoch in standing.candidates]
-        objectives = np.stack([standing.objectives(epoch) for standing, epoch in pairs])
-        metrics = np.stack([standing.scores(run.spec.metric, epoch) for standing, epoch in pairs])
+        """The candidates are the pairs of configuration and epoch that selection has looked at."""
+        ended = [s for s in self.standings.ranked() if s.status in ("complete", "pruned")]
+        folds = self.run.read_folds()
+        for fold in range(self.run.folds):
+            groups = self.dataset.groups[folds == fold]
+            parts = at_once(self.run.store, partial(self._candidates, fold, len(groups)), ended)
+            values, shares = (np.concatenate(each, 1) for each in zip(*parts, strict=True))
+            yield FoldScores(groups, Measured(values[0], shares[0]), Measured(values[1], shares[1]))
 
-        def read(fit: tuple[Standing, int]) -> np.ndarray:
-            standing, fold = fit
-            names = [f"{kind}.{e}" for e in standing.candidates for kind in ("objective", "metric")]
-            arrays = ledger.arrays(standing.keys[fold], names.__contains__)
-            return np.stack([arrays[name] for name in names])
-
-        for fold in range(run.folds):
-            shares = np.concatenate(at_once(run.store, read, [(s, fold) for s in whole]))
-            yield FoldScores(
-                self.dataset.groups[folds == fold],
-                Measured(objectives[:, fold], shares[0::2]),
-                Measured(metrics[:, fold], shares[1::2]),
+    def _candidates(self, fold: int, subjects: int, standing: Standing) -> Measured:
+        """One configuration's objective and metric: values [2, epochs], and their contributions."""
+        epochs, metric = standing.candidates, self.run.spec.metric
+        fit = next((fit for fit in standing.fits if fit.fold == fold), None)
+        if fit is None:
+            return Measured(
+                np.full((2, len(epochs)), np.nan), np.zeros((2, len(epochs), subjects), "f4")
             )
+        arrays = Ledger(self.run.store).arrays(fit.key, lambda name: name.startswith(_SHARES))
+        places = [fit.epochs.index(epoch) for epoch in epochs]
+        return Measured(
+            np.array([fit.objective, fit.scores[metric]])[:, places],
+            np.array([[arrays[f"{kind}.{epoch}"] for epoch in epochs] for kind in _SHARES]),
+        )
 
 
 @cache

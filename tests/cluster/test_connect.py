@@ -110,7 +110,7 @@ def test_a_users_private_cluster_stays_on_loopback_and_dies_with_its_driver(tmp_
     assert any(each.status == psutil.CONN_LISTEN for each in sockets)
     assert {end.ip for each in sockets for end in (each.laddr, each.raddr) if end} <= LOOPBACK
     log = (tmp_path / "log").read_text().splitlines()
-    assert any("dashboard.py" in line for line in log)
+    assert any("agent.py" in line for line in log)
     assert [line for line in log if line.startswith("outside")] == ["outside self-test -c"]
     assert (tmp_path / ".ray" / "auth_token").stat().st_mode & 0o077 == 0
 

@@ -3,6 +3,7 @@ import pytest
 
 from cbmtune.cbm.metrics import METRICS
 from cbmtune.tuning.correction import FoldScores, corrected_score, draw_counts
+from cbmtune.tuning.pruning import RACING
 
 LABELS = np.arange(50) % 2
 
@@ -25,6 +26,27 @@ def test_it_takes_the_luck_out_of_guessing():
     assert np.mean([raw for raw, _ in runs]) > 0.59
     assert np.mean([estimate.value for _, estimate in runs]) == pytest.approx(0.5, abs=0.015)
     assert sum(e.interval[0] < 0.5 < e.interval[1] for _, e in runs) >= 28
+
+
+def test_it_takes_out_the_luck_that_racing_selects():
+    errors = []
+    for seed in range(40):
+        scores = [
+            METRICS["auroc"](LABELS, f)
+            for f in candidates(np.random.default_rng(seed), np.zeros(60))
+        ]
+        values = np.array([score.value for score in scores])
+        leader = values[:, 0]
+        for own in values.T:
+            behind = [k for k in (1, 2, 3) if RACING.trails(own[:k], leader[:k])]
+            own[min(behind, default=4) :] = np.nan
+            leader = own if own.mean() > leader.mean() else leader
+        raced = [score._replace(value=v) for score, v in zip(scores, values, strict=True)]
+        estimate = corrected_score([FoldScores(np.arange(50), s, s) for s in raced], seed=0)
+        errors.append([leader.mean() - 0.5, estimate.value - 0.5])
+    raw, corrected = np.mean(errors, 0)
+    assert raw > 0.05
+    assert abs(corrected) < 0.02
 
 
 def test_a_clear_winner_keeps_its_score():

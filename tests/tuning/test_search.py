@@ -244,7 +244,9 @@ def test_pruning_stops_the_hopeless_and_they_never_rank(local, tmp_path, monkeyp
     assert found.summary.raw == whole.summary.raw
     fits = read_standings(read_run(local.out)).fits.values()
     assert sum(len(fit.losses) for fit in fits) <= (2 * 3 + 3) * 8
-    assert len(offered[0].metric.value) == (5 if finetune == "none" else 2)
+    assert [np.isfinite(fold.metric.value).sum() for fold in offered] == (
+        [5, 5, 5] if finetune == "none" else [5, 2, 2]
+    )
     local(space, sampler="grid", prune=True)
     assert not local.tasks
 
