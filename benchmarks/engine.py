@@ -22,7 +22,7 @@ from plain import Cbm, Fold
 
 from cbmtune.cbm.batches import Member
 from cbmtune.cbm.config import complete
-from cbmtune.cbm.encoders import Encoder
+from cbmtune.cbm.encoders import Encoder, Encoders
 from cbmtune.cbm.feed import Feed
 from cbmtune.cbm.hardware import native_precision
 from cbmtune.cbm.pretrained import Pretrained
@@ -73,7 +73,9 @@ def compare(size: int, batch: int, steps: int) -> tuple[float, float]:
     precision = native_precision(device.type == "cuda")
     encoder = Encoder(config, Pretrained(architecture="resnet18"), precision).place(device)
     feed = Feed(arrays["rows"], offsets, device)
-    stack = Stack([Member(config, np.arange(count), (0,))], "joint", dataset, feed, encoder)
+    stack = Stack(
+        [Member(config, np.arange(count), (0,))], "joint", dataset, feed, Encoders(encoder)
+    )
     return theirs / steps, quickest(lambda: stack.train(stack.epoch + 1)) / steps
 
 

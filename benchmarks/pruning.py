@@ -8,6 +8,7 @@ in 200 random orders, one configuration after another. "Training" is the share o
 """
 
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from cbmtune.tuning.run import read_run
 from cbmtune.tuning.search import read_standings
 
 EPOCHS = [2, 3, 4, 5, 10, 15, 20, 25, 30, 35, 40]
-LISTED = slice(EPOCHS.index(5), None)
+LISTS = {"5 to 40": slice(EPOCHS.index(5), None), "40 only": slice(-1, None)}
 RECORDINGS = {"breast": {}, "thyroid": {"size": 128}, "cells": {"size": 64, "batch": 64}}
 RULES = [
     *(Halving((1 / 8, 3 / 8), keep) for keep in (1 / 2, 1 / 3, 1 / 4, 1 / 5)),
@@ -42,25 +43,25 @@ def record(name: str, folder: Path) -> np.ndarray:
     return np.array([[fit.objective for fit in standing.fits] for standing in standings])
 
 
-def halve(rule: Halving, curves: np.ndarray) -> tuple[float, float]:
+def halve(rule: Halving, curves: np.ndarray, listed: slice) -> tuple[float, float]:
     rungs = rule.rungs(EPOCHS[-1])
     reached: dict[int, list[float]] = {rung: [] for rung in rungs}
     spent, best = 0, 0.0
     for number, curve in enumerate(curves.mean(1)):
         for rung in rungs:
-            score = max(curve[EPOCHS.index(e)] for e in {*rungs, *EPOCHS[LISTED]} if e <= rung)
+            score = max(curve[EPOCHS.index(e)] for e in {*rungs, *EPOCHS[listed]} if e <= rung)
             reached[rung].append(score)
             if number and not rule.survives(score, reached[rung]):
                 spent += rung
                 break
         else:
-            spent, best = spent + EPOCHS[-1], max(best, curve[LISTED].max())
+            spent, best = spent + EPOCHS[-1], max(best, curve[listed].max())
     return spent / EPOCHS[-1] / len(curves), best
 
 
-def race(rule: Racing, curves: np.ndarray) -> tuple[float, float]:
+def race(rule: Racing, curves: np.ndarray, listed: slice) -> tuple[float, float]:
     spent, leader = 0, None
-    for folds in curves[..., LISTED]:
+    for folds in curves[..., listed]:
         for done in range(1, len(folds) + 1):
             own = folds[:done, folds[:done].mean(0).argmax()]
             if leader is not None and done < len(folds) and rule.trails(own, leader[:done]):
@@ -74,16 +75,16 @@ def race(rule: Racing, curves: np.ndarray) -> tuple[float, float]:
 def main(folder: Path) -> None:
     with connect():
         recorded = {name: record(name, folder) for name in RECORDINGS}
-    print("| Rule |", " | ".join(f"{name}: training, loss" for name in recorded), "|")
-    print("|---" * (1 + len(recorded)) + "|")
-    for rule in dict.fromkeys([HALVING, RACING, *RULES]):
+    print("| Rule | Epochs |", " | ".join(f"{name}: training, loss" for name in recorded), "|")
+    print("|---" * (2 + len(recorded)) + "|")
+    for (name, listed), rule in product(LISTS.items(), dict.fromkeys([HALVING, RACING, *RULES])):
         replay, cells = halve if isinstance(rule, Halving) else race, []
         for curves in recorded.values():
             random = np.random.default_rng(0)
             orders = (random.permutation(curves)[:, random.permutation(5)] for _ in range(200))
-            share, best = np.mean([replay(rule, order) for order in orders], 0)
-            cells.append(f"{share:.2f}, {curves.mean(1)[:, LISTED].max() - best:.4f}")
-        print(f"| {rule} |", " | ".join(cells), "|")
+            share, best = np.mean([replay(rule, order, listed) for order in orders], 0)
+            cells.append(f"{share:.2f}, {curves.mean(1)[:, listed].max() - best:.4f}")
+        print(f"| {rule} | {name} |", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,9 @@ def baseline(spec: dict[str, Any], folder: Path) -> tuple[float, float]:
     dataset = open_dataset(str(folder / "data"))
     job = {name: getattr(dataset, name).tolist() for name in ("labels", "concepts", "offsets")}
     job["files"] = [file for subject in dataset.ids for file in files[subject]]
-    job["folds"] = json.loads((folder / "run/folds.json").read_text())["fold"]
+    folds = json.loads((folder / "run/folds.json").read_text())["validation"]
+    fold_of = {subject: fold for fold, subjects in enumerate(folds) for subject in subjects}
+    job["folds"] = [fold_of[subject] for subject in range(len(dataset))]
     assert len(job["files"]) == job["offsets"][-1]
     (folder / "job.json").write_text(json.dumps(job | {"spec": spec, "crop": how.crop}))
     seconds = timed(folder, [sys.executable, HERE / "baseline.py", "job.json"])

@@ -2,13 +2,17 @@
 
 import tempfile
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cbmtune.cbm.pretrained import TINY, Pretrained
+from cbmtune.cbm.plugins import is_import_path, load_plugin
+from cbmtune.cbm.pretrained import RADIOMICS, TINY, Pretrained
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage import open_store
 
@@ -34,18 +38,54 @@ class Tiny(nn.Sequential):
         return nn.functional.adaptive_avg_pool2d(maps, 4).flatten(1)
 
 
+class Plain(nn.Module):
+    """Any module from views in 0..1 to vectors, behind timm's interface."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+        self.pretrained_cfg = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
+        learning = [name for name, part in inner.named_children() if list(part.parameters())]
+        self.feature_info = [{"module": f"inner.{name}"} for name in learning]
+
+    def forward_features(self, views: Tensor) -> Tensor:
+        vectors: Tensor = self.inner(views)
+        return vectors
+
+    def forward_head(self, vectors: Tensor) -> Tensor:
+        return vectors.flatten(1)
+
+
+class Radiomics(nn.Module):
+    def forward(self, views: Tensor) -> Tensor:
+        from cbmtune.cbm.radiomics import radiomic_features
+
+        greys = (255 * views.mean(1)).round().clamp(0, 255).byte().cpu().numpy()
+        return views.new_tensor(np.stack([radiomic_features(grey) for grey in greys]))
+
+
+@contextmanager
+def weights_file(pretrained: Pretrained) -> Iterator[str]:
+    """The weights as a local file; empty if there are none."""
+    folder, _, name = pretrained.location.rpartition("/")
+    if not folder.startswith("s3://"):
+        yield pretrained.location
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        open_store(folder).download(name, Path(scratch, name))
+        yield str(Path(scratch, name))
+
+
 def create_backbone(pretrained: Pretrained, size: int) -> Any:
     """A network with `forward_features` and `forward_head` that ends in one vector a view."""
-    with torch.random.fork_rng(devices=[]):
+    name = pretrained.architecture
+    with torch.random.fork_rng(devices=[]), weights_file(pretrained) as file:
         torch.manual_seed(0)
-        if pretrained.architecture == TINY:
+        if name == TINY:
             return Tiny()
-        folder, _, name = pretrained.location.rpartition("/")
-        if not folder.startswith("s3://"):
-            return _from_timm(pretrained.architecture, size, pretrained.location)
-        with tempfile.TemporaryDirectory() as scratch:
-            open_store(folder).download(name, Path(scratch, name))
-            return _from_timm(pretrained.architecture, size, str(Path(scratch, name)))
+        if name == RADIOMICS:
+            return Plain(Radiomics())
+        return Plain(load_plugin(name)()) if is_import_path(name) else _from_timm(name, size, file)
 
 
 def _from_timm(architecture: str, size: int, file: str) -> nn.Module:
@@ -53,6 +93,8 @@ def _from_timm(architecture: str, size: int, file: str) -> nn.Module:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
+    if not timm.is_model(architecture):  # timm would also take a name that it has to fetch.
+        raise UserError(f"encoder: timm {timm.__version__} has no '{architecture}'. Upgrade timm.")
     options: dict[str, Any] = {"num_classes": 0}
     source = timm.models.get_pretrained_cfg(architecture)
     if source is not None and source.fixed_input_size:

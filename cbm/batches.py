@@ -38,6 +38,8 @@ class Batch:
     views: Views
     targets: Targets
     dropout: Tensor | None
+    known: Tensor | None
+    """[M, B, K] the true values that the target head is taught with, and NaN elsewhere."""
 
 
 def epoch_order(member: Member, epoch: int) -> Array:
@@ -51,20 +53,34 @@ def epoch_order(member: Member, epoch: int) -> Array:
 
 
 class Batches:
-    """Members of one seed see the same batches, so configurations are compared on equal luck."""
+    """Members of one seed see the same batches, so configurations are compared on equal luck.
+
+    Weights and scales are those of the `trained` members, who differ only for an inner split.
+    """
 
     def __init__(
-        self, members: Sequence[Member], stage: Stage, dataset: Dataset, feed: Feed, shared: int
+        self,
+        members: Sequence[Member],
+        stage: Stage,
+        dataset: Dataset,
+        feed: Feed,
+        shared: int,
+        trained: Sequence[Member],
     ) -> None:
         by_seed = {member.seed: member for member in members}
         self.parts, self.feed, device = list(by_seed.values()), feed, feed.device
         self.part_of = np.array([list(by_seed).index(member.seed) for member in members])
         self.copies = np.array([member.copy for member in members])[:, None]
         self.balances = [
-            Balance.of(dataset, p.subjects, p.config.class_weights) for p in self.parts
+            Balance.of(dataset, p.subjects, p.config.class_weights)
+            for p in {member.seed: member for member in trained}.values()
         ]
+        config = members[0].config
         lower = [member.config for member in members if stage != "target"]
-        self.truth = Truth(dataset, self.balances, any(c.gamma for c in lower), device)
+        self.truth = Truth(
+            dataset, self.balances, any(c.gamma for c in lower), device, config.concept_noise
+        )
+        self.taught = config.taught(stage)
         self.shared = shared if any(config.dropout for config in lower) else 0
         self.rates = torch.tensor([config.dropout for config in lower], device=device)
         self.batch = members[0].config.batch
@@ -79,6 +95,7 @@ class Batches:
             order[: len(own), part] = own
         order = order[..., : (order >= 0).sum(-1).max()]
         streams = [stream(part.seed, "dropout", epoch) for part in self.parts]
+        coins = [stream(part.seed, "taught", epoch) for part in self.parts if self.taught]
         subjects, device = np.maximum(order, 0), self.feed.device
         copies, part_of = self._copies(epoch, subjects), send(self.part_of, device)
         for start in range(0, len(order), self.block):
@@ -88,7 +105,14 @@ class Batches:
             masks = self._dropout(streams, len(real), real.shape[2], part_of)
             for step, (truth, mask) in enumerate(zip(targets, masks, strict=True), start):
                 own = order[step, self.part_of]
-                yield Batch(self.feed.gather(own, copies[step]), truth, mask)
+                known = self._known(coins, truth, part_of) if coins else None
+                yield Batch(self.feed.gather(own, copies[step]), truth, mask, known)
+
+    def _known(self, streams: list[np.random.Generator], truth: Targets, part_of: Tensor) -> Tensor:
+        _, width, columns = truth.concepts.shape
+        coins = np.stack([own.random((self.batch, columns))[:width] for own in streams])
+        taught = send(coins < self.taught, self.feed.device).index_select(0, part_of)
+        return torch.where(taught & (truth.concept_weights > 0), truth.concepts, torch.nan)
 
     def _copies(self, epoch: int, subjects: Array) -> Array:
         """[steps, M, B or 1] the copy of the feed that each subject is read from."""

@@ -7,48 +7,22 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from cbmtune.cbm.plugins import is_import_path
+from cbmtune.cbm.recipes import MODELS, Recipe, Settings, Value, recipe_of
 from cbmtune.cluster.errors import nearest
 
 ENGINE = 1
 """Part of every key. It goes up when the same settings would train to another result."""
 
 Stage = Literal["joint", "concepts", "target"]
-Value = bool | int | float | str
-Settings = Mapping[str, Value]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """A model: the settings that only it reads, and its paper's values."""
-
-    reads: frozenset[str]
-    paper: Settings
-
-
-MODELS = {
-    "mvcbm": Recipe(frozenset({"training"}), {}),
-    "coop": Recipe(
-        frozenset({"beta"}),
-        {
-            "alpha": 0.01,
-            "gamma": 0.01,
-            "lr": 1e-3,
-            "target_layers": "none",
-            "bottleneck": "logits",
-            "dropout": 0.5,
-            "class_weights": False,
-        },
-    ),
-}
 
 
 def _known_model(name: str) -> str:
-    if name not in MODELS:
+    if name not in MODELS and not is_import_path(name):
         raise ValueError(f"there is no such model. {nearest(name, MODELS)}")
     return name
 
@@ -72,10 +46,11 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: Annotated[str, AfterValidator(_known_model)] = "mvcbm"
-    training: Literal["sequential", "joint"] = "joint"
-    fusion: Literal["mean", "lstm"] = "mean"
+    training: Literal["independent", "sequential", "joint"] = "joint"
+    fusion: Literal["mean", "lstm", "attention", "first"] = "mean"
     encoder: str = "resnet18.tv_in1k"
     finetune: Literal["none", "last", "all"] = "none"
+    encoders: Literal["shared", "per-view"] = "shared"
     batchnorm: Literal["train", "frozen"] = "train"
     encoder_lr_scale: Rate = 1.0
     size: int = Field(224, ge=4, le=2048)
@@ -84,12 +59,20 @@ class Config(BaseModel):
     dropout: float = Field(0.0, ge=0, lt=1)
     class_weights: bool = True
     batch: int = Field(16, ge=1, le=8192)
+    concept_noise: Weight = 0.0
+    side: int = Field(5, ge=1, le=1024)
+    adversary: Weight = 0.01
+    svm_c: Rate = 0.01
+    sparsity: Rate = 1e-3
     alpha: Weight = 1.0
     beta: Weight = 0.01
     gamma: Weight = 0.0
     lambda_: Weight = Field(0.05, alias="lambda")
+    optimiser: Literal["adam", "sgd"] = "adam"
     weight_decay: Weight = 0.0
     halve_every: int = Field(0, ge=0)
+    plateau: int = Field(0, ge=0)
+    patience: int = Field(0, ge=0)
     concept_lr: Rate = 1e-4
     concept_epochs: Epochs = 20
     bottleneck: Literal["probabilities", "logits", "hard"] = "probabilities"
@@ -97,10 +80,29 @@ class Config(BaseModel):
     lr: Rate = 1e-4
     epochs: Epochs = 40
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_fixed_settings(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping) or "model" not in given:
+            return given
+        return {**given, **_fixed(given)}
+
+    @property
+    def recipe(self) -> Recipe:
+        return recipe_of(self.model)
+
     @property
     def stages(self) -> tuple[Stage, ...]:
-        sequential = self.settings().get("training") == "sequential"
-        return ("concepts", "target") if sequential else ("joint",)
+        return ("joint",) if self.training == "joint" else ("concepts", "target")
+
+    @property
+    def branches(self) -> int:
+        """How many trained encoders read each view."""
+        return 2 if "side" in self.recipe.reads and self.finetune != "none" else 1
+
+    def taught(self, stage: Stage) -> float:
+        """How often a stage's target head trains on a concept's true value."""
+        return 1.0 if (stage, self.training) == ("target", "independent") else self.recipe.taught
 
     @property
     def variant(self) -> str:
@@ -121,7 +123,7 @@ class Config(BaseModel):
         """Equal for configurations whose stage can train in one stack."""
         settings = self.stage_settings(stage)
         names = _TARGET_SHAPE if stage == "target" else settings.keys() - _PER_MEMBER
-        return digest([stage, {name: settings[name] for name in names}])
+        return digest([stage, {name: settings.get(name) for name in names}])
 
     def rate(self, stage: Stage, epoch: int) -> float:
         """The learning rate in an epoch, counted from 0."""
@@ -132,24 +134,41 @@ class Config(BaseModel):
 SETTINGS = tuple(field.alias or name for name, field in Config.model_fields.items())
 VARIANT = ("model", "training", "fusion")
 ABOVE_CONCEPTS = frozenset({"concept_epochs", "bottleneck", "target_layers", "lr", "epochs"})
-_TARGET_SHAPE = ("bottleneck", "target_layers", "batch", "class_weights")
+_TARGET_SHAPE = {
+    *("model", "training", "side", "bottleneck", "target_layers"),
+    *("batch", "class_weights", "optimiser", "plateau", "patience"),
+}
 _PER_MEMBER = {
     *("alpha", "beta", "gamma", "lambda", "dropout"),
-    *("lr", "concept_lr", "weight_decay", "halve_every"),
+    *("lr", "concept_lr", "weight_decay", "halve_every", "svm_c", "sparsity"),
 }
 _OPTIONAL = frozenset().union(*(recipe.reads for recipe in MODELS.values()))
 
 
+def _fixed(settings: Settings) -> Settings:
+    """What the model, and the way it is trained, leave no choice in."""
+    recipe = recipe_of(str(settings.get("model", "mvcbm")))
+    if "training" not in recipe.reads:
+        return {"training": "joint", **recipe.fixed}
+    if settings.get("training") == "independent":  # Its target head learns from zeros and ones.
+        return {"bottleneck": "probabilities", **recipe.fixed}
+    return recipe.fixed
+
+
 def is_read(name: str, earlier: Settings) -> bool:
-    """Whether a setting matters, given the settings that come before it."""
+    """Whether a setting is open and matters, given the settings that come before it."""
+    if name == "model":
+        return True
+    if name in (fixed := _fixed(earlier)):
+        return False
     if name in _OPTIONAL:
-        return name in MODELS[str(earlier["model"])].reads
+        return name in recipe_of(str(earlier["model"])).reads
+    known = {**earlier, **fixed}
     if name in ("alpha", "concept_lr", "concept_epochs"):
-        sequential = is_read("training", earlier) and earlier["training"] == "sequential"
-        return sequential != (name == "alpha")
-    if name in ("batchnorm", "encoder_lr_scale"):
-        return earlier["finetune"] != "none"
-    return name != "lambda" or earlier["gamma"] != 0
+        return (known["training"] == "joint") == (name == "alpha")
+    if name in ("encoders", "batchnorm", "encoder_lr_scale"):
+        return known["finetune"] != "none"
+    return name != "lambda" or known["gamma"] != 0
 
 
 _DEFAULTS: dict[str, Value] = Config().model_dump(by_alias=True)
@@ -157,10 +176,10 @@ _DEFAULTS: dict[str, Value] = Config().model_dump(by_alias=True)
 
 def paper_value(name: str, earlier: Settings, classes: int) -> Value:
     """The value that a setting has in the paper of the model chosen so far."""
-    paper = MODELS[str(earlier.get("model", _DEFAULTS["model"]))].paper
+    paper = recipe_of(str(earlier.get("model", _DEFAULTS["model"]))).paper
     if name in paper:
         return paper[name]
-    if name == "lr" and earlier.get("training") == "sequential":
+    if name == "lr" and {**earlier, **_fixed(earlier)}.get("training") != "joint":
         return 1e-2
     if name == "target_layers" and classes > 2:
         return "100"

@@ -4,10 +4,12 @@ The frozen part's output can be computed once and cached. With `finetune: none` 
 network, with `last` everything before the last block, and with `all` nothing.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +18,7 @@ from cbmtune.cbm.backbones import create_backbone
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.convolutions import SmallMapConvolution
 from cbmtune.cbm.hardware import Precision
+from cbmtune.cbm.metrics import Array
 from cbmtune.cbm.pretrained import Pretrained
 from cbmtune.cluster.errors import UserError
 
@@ -39,6 +42,8 @@ class Encoder(nn.Module):
                 name, torch.tensor(self.network.pretrained_cfg[name])[:, None, None]
             )
         self.network.requires_grad_(config.finetune == "all")
+        if config.finetune != "none" and not list(self.network.parameters()):
+            raise UserError(f"finetune: {config.encoder} has nothing to train. Use none.")
         blank = torch.zeros(1, 3, config.size, config.size)
         try:
             with torch.no_grad():
@@ -166,3 +171,37 @@ class Encoder(nn.Module):
         raise UserError(
             "finetune: this encoder has no last block that can be trained apart. Use none or all."
         )
+
+
+class Encoders(nn.Module):
+    """Copies of an encoder: one for each position of a view, in each of a model's branches."""
+
+    def __init__(self, start: Encoder, positions: int = 1, branches: int = 1) -> None:
+        super().__init__()
+        self.each = [copy.deepcopy(start) for _ in range(positions * branches)]
+        self.copies = nn.ModuleList(self.each)
+        self.positions, self.width = positions, start.width * branches
+
+    def forward(
+        self, rows: Tensor, positions: Array, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """From the frozen part's output to [V, width], with the branches side by side."""
+        positions = np.minimum(positions, self.positions - 1)
+        branches = []
+        for first in range(0, len(self.each), self.positions):
+            if self.positions == 1:
+                branches.append(self.each[first](rows, generator))
+                continue
+            parts = [
+                self.each[first + at](rows[np.flatnonzero(positions == at)], generator)
+                for at in np.unique(positions)
+            ]
+            branches.append(torch.cat(parts)[np.argsort(np.argsort(positions, kind="stable"))])
+        return torch.cat(branches, 1)
+
+    def trained_state(self) -> dict[str, Tensor]:
+        return {
+            f"copies.{number}.{name}": value
+            for number, encoder in enumerate(self.each)
+            for name, value in encoder.trained_state().items()
+        }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cbmtune.cbm.config import ENGINE, Config, digest
-from cbmtune.cbm.encoders import Encoder
+from cbmtune.cbm.encoders import Encoder, Encoders
 from cbmtune.cbm.hardware import Precision
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.metrics import Array
@@ -26,6 +26,8 @@ _RESIDENT_SHARE = 0.1
 """Rows stay on a GPU when they take less than this share of its memory."""
 _PATIENCE = 5.0
 """Seconds that it takes to load an encoder, in which another process may finish the features."""
+_MOST_ENCODERS = 8
+"""With an encoder per view, later views share the last."""
 _ENCODER_SETTINGS = ("encoder", "finetune", "size", "augment", "batchnorm")
 
 T = TypeVar("T")
@@ -47,6 +49,8 @@ class Views:
     """[M, B, T]"""
     places: Tensor | None
     """[M, B, T] into `rows`; None when every subject has T views."""
+    positions: Array
+    """[V] each row's place among its subject's views."""
 
     def arrange(self, vectors: Tensor) -> Tensor:
         """One vector a row [V, D], as [M, B, T, D]."""
@@ -70,6 +74,12 @@ class Feed:
             if rows.nbytes < _RESIDENT_SHARE * memory:
                 self.resident = torch.tensor(self.rows, device=device)
 
+    def for_fusion(self, fusion: str) -> "Feed":
+        """With only each subject's first view, if that is all that the fusion reads."""
+        own = copy.copy(self)
+        own.counts = np.minimum(self.counts, 1) if fusion == "first" else self.counts
+        return own
+
     def gather(self, subjects: Array, copies: Array) -> Views:
         """The views of `subjects` [M, B], each from its copy. A subject of -1 is an empty place."""
         counts = np.where(subjects < 0, 0, self.counts[subjects])[..., None]
@@ -85,7 +95,7 @@ class Feed:
         if len(index) < real.size:
             # An empty place repeats the row before it. Fusions and losses give it no weight.
             places = send(np.maximum(real.cumsum().reshape(real.shape) - 1, 0), self.device)
-        return Views(rows, send(real | (steps == 0), self.device), places)
+        return Views(rows, send(real | (steps == 0), self.device), places, real.nonzero()[2])
 
     def ahead(self, batches: Iterable[T]) -> Iterator[T]:
         """The batches, each read while the one before it trains, if rows stream to a GPU."""
@@ -108,13 +118,17 @@ class Inputs:
         self._encoder = lru_cache(2)(self._create_encoder)
         self._feed = lru_cache(3)(self._create_feed)
 
-    def encoder(self, config: Config, pretrained: Pretrained) -> Encoder:
-        """An encoder at its starting weights, for the caller to train."""
-        return copy.deepcopy(self._encoder(_encoding(config), pretrained))
+    def encoder(self, config: Config, pretrained: Pretrained) -> Encoders:
+        """Encoders at their starting weights, for the caller to train."""
+        most = int(np.diff(self.dataset.offsets).max()) if config.encoders == "per-view" else 1
+        start = self._encoder(_encoding(config), pretrained)
+        return Encoders(start, min(most, _MOST_ENCODERS), config.branches)
 
     def feed(self, config: Config, pretrained: Pretrained) -> Feed:
-        pooled = config.finetune == "none" and config.fusion == "mean"
-        return self._feed(_encoding(config), pretrained, pooled)
+        pooled = (
+            config.finetune == "none" and config.fusion == "mean" and not config.recipe.per_view
+        )
+        return self._feed(_encoding(config), pretrained, pooled).for_fusion(config.fusion)
 
     def _create_encoder(self, config: Config, pretrained: Pretrained) -> Encoder:
         return Encoder(config, pretrained, self.precision).place(self.device)

@@ -37,7 +37,23 @@ class Lstm(nn.Module):
         return state
 
 
+class Attention(nn.Module):
+    """A mean in which the views weigh by a learnt score (Ilse et al. 2018)."""
+
+    def __init__(self, seeds: Sequence[Seed], width: int) -> None:
+        super().__init__()
+        self.hidden = Linear(seeds, "attention.hidden", width, 64)
+        self.score = Linear(seeds, "attention.score", 64, 1)
+
+    def forward(self, views: Tensor, present: Tensor) -> Tensor:
+        scores = self.score(self.hidden(views.flatten(1, 2)).tanh()).view_as(present)
+        weights: Tensor = scores.masked_fill(~present, -torch.inf).softmax(-1)
+        return (views * weights[..., None]).sum(2)
+
+
 FUSIONS: dict[str, Callable[[Sequence[Seed], int], nn.Module]] = {
     "mean": lambda seeds, width: Mean(),
     "lstm": Lstm,
+    "attention": Attention,
+    "first": lambda seeds, width: Mean(),  # The feed gives it one view.
 }

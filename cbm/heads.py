@@ -1,12 +1,15 @@
-"""Everything above the encoder: fusion, shared layers, concept head and target head."""
+"""The plain heads: from view vectors to concepts, and from concepts to classes.
+
+Other models replace one or both (`parts.py`). All tensors start with [M, B].
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from cbmtune.cbm.config import Config, Stage, widths
+from cbmtune.cbm.config import Config, widths
 from cbmtune.cbm.fusion import FUSIONS
 from cbmtune.cbm.layers import Linear, Seed, perceptron
 from cbmtune.cbm.scoring import continuous_columns
@@ -14,77 +17,104 @@ from cbmtune.datasets.schema import Schema
 
 
 @dataclass(frozen=True)
-class Outputs:
-    """Each [M, B, ...], or None where the stage has no such part."""
+class Blueprint:
+    """What heads are built from. A stack has one member per seed."""
 
+    config: Config
+    schema: Schema
+    seeds: Sequence[Seed]
+    width: int
+    """Of a view's vector."""
+
+    @property
+    def concepts(self) -> int:
+        return len(self.schema.columns)
+
+    @property
+    def classes(self) -> int:
+        return len(self.schema.classes)
+
+    def linear(self, name: str, inputs: int, outputs: int) -> Linear:
+        return Linear(self.seeds, name, inputs, outputs)
+
+
+@dataclass(frozen=True)
+class Outputs:
     concepts: Tensor
     """Logits; a continuous concept is in standard deviations of the training part."""
+    side: Tensor | None = None
+    """Whatever else the target head reads."""
     shared: Tensor | None = None
+    """The vector that COL reads."""
     auxiliary: Tensor | None = None
+    """Log-probabilities from a label head that only trains."""
+    penalty: Tensor | None = None
+    """[M, B] a further loss."""
     classes: Tensor | None = None
+    """Log-probabilities."""
 
 
-class ConceptHead(nn.Module):
-    def __init__(self, config: Config, schema: Schema, seeds: Sequence[Seed], width: int) -> None:
+class Lower(nn.Module):
+    """Fusion and shared layers. A subclass says what is read from the shared vector."""
+
+    def __init__(self, plan: Blueprint, name: str = "") -> None:
         super().__init__()
-        shared = (width, *widths(config.concept_layers))
+        shared = (plan.width, *widths(plan.config.concept_layers))
         self.width = shared[-1]
-        self.fusion = FUSIONS[config.fusion](seeds, width)
-        self.shared = perceptron(seeds, "shared", shared)
-        self.concepts = Linear(seeds, "concepts", self.width, len(schema.columns))
-        self.auxiliary = None
-        if "beta" in config.settings():
-            self.auxiliary = Linear(seeds, "auxiliary", self.width, len(schema.classes))
+        self.fusion = FUSIONS[plan.config.fusion](plan.seeds, plan.width)
+        self.shared = perceptron(plan.seeds, f"{name}shared", shared)
 
     def forward(self, views: Tensor, present: Tensor, dropout: Tensor | None) -> Outputs:
         shared = self.shared(self.fusion(views, present))
-        dropped = shared if dropout is None else shared * dropout
-        auxiliary = None if self.auxiliary is None else self.auxiliary(dropped)
-        return Outputs(self.concepts(dropped), shared, auxiliary)
+        return replace(self.read(shared if dropout is None else shared * dropout), shared=shared)
+
+    def read(self, shared: Tensor) -> Outputs:
+        return Outputs(shared)
+
+
+class ConceptHead(Lower):
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__(plan)
+        self.concepts = plan.linear("concepts", self.width, plan.concepts)
+        self.auxiliary = None
+        if "beta" in plan.config.recipe.reads:
+            self.auxiliary = plan.linear("auxiliary", self.width, plan.classes)
+
+    def read(self, shared: Tensor) -> Outputs:
+        auxiliary = None if self.auxiliary is None else self.auxiliary(shared).log_softmax(-1)
+        return Outputs(self.concepts(shared), auxiliary=auxiliary)
 
 
 class TargetHead(nn.Module):
+    """Reads the bottleneck and, if it is built with more `inputs`, the side values after it."""
+
     continuous: Tensor | None
 
-    def __init__(self, config: Config, schema: Schema, seeds: Sequence[Seed]) -> None:
+    def __init__(self, plan: Blueprint, inputs: int | None = None) -> None:
         super().__init__()
-        hidden = (len(schema.columns), *widths(config.target_layers))
-        self.form = config.bottleneck
-        self.hidden = perceptron(seeds, "target", hidden)
-        self.classes = Linear(seeds, "classes", hidden[-1], len(schema.classes))
-        continuous = torch.from_numpy(continuous_columns(schema))
+        hidden = (inputs or plan.concepts, *widths(plan.config.target_layers))
+        self.form = plan.config.bottleneck
+        self.hidden = perceptron(plan.seeds, "target", hidden)
+        self.classes = plan.linear("classes", hidden[-1], plan.classes)
+        continuous = torch.from_numpy(continuous_columns(plan.schema))
         self.register_buffer("continuous", continuous if continuous.any() else None, False)
 
-    def bottleneck(self, logits: Tensor) -> Tensor:
+    def forward(self, out: Outputs, known: Tensor | None) -> Outputs:
+        """`known` replaces the bottleneck's values, except where it is NaN."""
+        scores = self.scores(self.bottleneck(out.concepts, known), out.side)
+        return replace(out, classes=scores.log_softmax(-1))
+
+    def bottleneck(self, logits: Tensor, known: Tensor | None = None) -> Tensor:
         """The concepts in the form that this head reads."""
-        if self.form == "logits":
-            return logits
-        values = logits.sigmoid()
+        values = logits if self.form == "logits" else logits.sigmoid()
         if self.form == "hard":  # 0 or 1, with the probability's gradient
             values = (logits > 0) + (values - values.detach())
-        return values if self.continuous is None else torch.where(self.continuous, logits, values)
+        if self.continuous is not None:
+            values = torch.where(self.continuous, logits, values)
+        return values if known is None else torch.where(known.isnan(), values, known)
 
-    def forward(self, bottleneck: Tensor) -> Tensor:
-        classes: Tensor = self.classes(self.hidden(bottleneck))
-        return classes
-
-
-class Heads(nn.Module):
-    """The heads that a stage trains, for a stack with one member per seed.
-
-    The target stage has no concept head: each subject's one "view" is its concept logits.
-    """
-
-    def __init__(
-        self, config: Config, stage: Stage, schema: Schema, seeds: Sequence[Seed], width: int
-    ) -> None:
-        super().__init__()
-        self.lower = None if stage == "target" else ConceptHead(config, schema, seeds, width)
-        self.upper = None if stage == "concepts" else TargetHead(config, schema, seeds)
-
-    def forward(self, views: Tensor, present: Tensor, dropout: Tensor | None = None) -> Outputs:
-        out = Outputs(views[:, :, 0]) if self.lower is None else self.lower(views, present, dropout)
-        if self.upper is None:
-            return out
-        classes = self.upper(self.upper.bottleneck(out.concepts))
-        return Outputs(out.concepts, out.shared, out.auxiliary, classes)
+    def scores(self, values: Tensor, side: Tensor | None) -> Tensor:
+        """Class logits from the bottleneck's values."""
+        inputs = values if side is None else torch.cat([values, side], -1)
+        scores: Tensor = self.classes(self.hidden(inputs))
+        return scores

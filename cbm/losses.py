@@ -11,14 +11,14 @@ from cbmtune.cbm.heads import Outputs
 from cbmtune.cbm.targets import Targets
 
 
-def label_loss(logits: Tensor, targets: Targets) -> Tensor:
-    return -(targets.labels * logits.log_softmax(-1)).sum((1, 2))
+def label_loss(log_probabilities: Tensor, targets: Targets) -> Tensor:
+    return -(targets.labels * log_probabilities).sum((1, 2))
 
 
 def concept_loss(logits: Tensor, targets: Targets, continuous: Tensor | None) -> Tensor:
-    errors = functional.binary_cross_entropy_with_logits(logits, targets.concepts, reduction="none")
+    errors = functional.binary_cross_entropy_with_logits(logits, targets.noisy, reduction="none")
     if continuous is not None:
-        errors = torch.where(continuous, (logits - targets.concepts).square(), errors)
+        errors = torch.where(continuous, (logits - targets.noisy).square(), errors)
     return (errors * targets.concept_weights).sum((1, 2))
 
 
@@ -37,6 +37,7 @@ class Loss:
         def each(name: str) -> Tensor:
             return torch.tensor([getattr(c, name) for c in configs], device=continuous.device)
 
+        self.stage = stage
         self.alpha = each("alpha") if stage == "joint" else 1.0
         self.beta, self.gamma, self.lambda_ = each("beta"), each("gamma"), each("lambda_")
         self.continuous = continuous if continuous.any() else None
@@ -47,8 +48,10 @@ class Loss:
             terms.append(label_loss(out.classes, targets))
         if out.auxiliary is not None:
             terms.append(self.beta * label_loss(out.auxiliary, targets))
-        if out.shared is not None:
+        if out.penalty is not None:
+            terms.append((out.penalty * targets.labels.sum(-1)).sum(1))
+        if self.stage != "target":
             terms.append(self.alpha * concept_loss(out.concepts, targets, self.continuous))
-            if targets.pairs.numel():
-                terms.append(self.gamma * orthogonal_loss(out.shared, targets.pairs, self.lambda_))
+        if out.shared is not None and targets.pairs.numel():
+            terms.append(self.gamma * orthogonal_loss(out.shared, targets.pairs, self.lambda_))
         return sum(terms[1:], terms[0])

@@ -71,17 +71,25 @@ def column_auroc(truth: Array, scores: Array) -> Measured:
     return Measured(value[..., 0], shares)
 
 
-def _column_average_precision(truth: Array, scores: Array) -> Measured:
-    present = truth == 1
+def column_average_precision(truth: Array, scores: Array) -> Measured:
+    present, known = truth == 1, ~np.isnan(truth)
     positives = _count(present)
     ranking = _Ranking(scores)
     hits = positives - ranking.sums(present)[0]
-    called = truth.shape[-1] - ranking.sums(np.ones(1))[0]
+    called = np.maximum(_count(known) - ranking.sums(known)[0], 1)
     precision = hits / called
     value = (precision * present).sum(-1, keepdims=True) / positives
     raises = ranking.sums(present / called)[1]
     dilutes = ranking.sums(present * precision / called)[1]
-    return Measured(value[..., 0], (present * (precision - value + raises) - dilutes) / positives)
+    return Measured(
+        value[..., 0], (present * (precision - value + raises) - known * dilutes) / positives
+    )
+
+
+def column_accuracy(truth: Array, calls: Array) -> Measured:
+    known, hits = ~np.isnan(truth), truth == calls
+    value = hits.sum(-1, keepdims=True) / _count(known)
+    return Measured(value[..., 0], (hits - known * value) / _count(known))
 
 
 def _one_against_rest(column: Callable[[Array, Array], Measured]) -> Callable[..., Measured]:
@@ -138,7 +146,7 @@ class Metric:
 
 METRICS = {
     "auroc": Metric(_one_against_rest(column_auroc)),
-    "aupr": Metric(_one_against_rest(_column_average_precision)),
+    "aupr": Metric(_one_against_rest(column_average_precision)),
     "accuracy": Metric(_accuracy),
     "balanced_accuracy": Metric(_balanced_accuracy),
     "macro_f1": Metric(_macro_f1),

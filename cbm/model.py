@@ -1,5 +1,6 @@
 """A trained model: saved as safetensors and JSON, loaded with neither Ray nor a network."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
@@ -7,18 +8,21 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from cbmtune.cbm.bottleneck import Bottleneck, Scale
 from cbmtune.cbm.config import Config
-from cbmtune.cbm.encoders import Encoder
-from cbmtune.cbm.feed import Feed
-from cbmtune.cbm.heads import Heads
+from cbmtune.cbm.encoders import Encoder, Encoders
+from cbmtune.cbm.feed import Feed, Views
+from cbmtune.cbm.heads import Blueprint
+from cbmtune.cbm.inference import infer
 from cbmtune.cbm.metrics import Array
+from cbmtune.cbm.parts import Heads
+from cbmtune.cbm.plugins import require_consent
 from cbmtune.cbm.pretrained import Pretrained
-from cbmtune.cbm.scoring import Prediction, continuous_columns
-from cbmtune.cbm.stack import Logits, default_device
+from cbmtune.cbm.stack import default_device
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage import Store, open_store
@@ -31,7 +35,7 @@ _SUBJECTS_AT_ONCE = 16
 
 
 class Card(BaseModel):
-    """Everything about a model but its weights. Lists have one number per concept column."""
+    """Everything about a model but its weights."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -39,26 +43,14 @@ class Card(BaseModel):
     version: str
     config: Config
     architecture: str
+    positions: int = Field(ge=1, le=8)
+    """How many views have an encoder of their own."""
     meaning: Schema
     preparation: Preparation
-    centre: list[float]
-    spread: list[float]
-    absent: list[float]
-    """What the target head reads for a concept that is known to be absent."""
-    present: list[float]
+    scale: Scale
     data: str
     """The fingerprint of the training data."""
     weights_sha256: str = ""
-
-
-def as_prediction(logits: Logits, schema: Schema, centre: Array, spread: Array) -> Prediction:
-    """Probabilities from logits, and continuous concepts in their own units."""
-    concepts = torch.from_numpy(logits.concepts).sigmoid().numpy()
-    numbers = (logits.concepts * spread + centre).astype(np.float32)
-    return Prediction(
-        torch.from_numpy(logits.classes).softmax(-1).numpy(),
-        np.where(continuous_columns(schema), numbers, concepts),
-    )
 
 
 def serialise(weights: Mapping[str, Tensor]) -> bytes:
@@ -68,22 +60,25 @@ def serialise(weights: Mapping[str, Tensor]) -> bytes:
 @dataclass(frozen=True)
 class Model:
     card: Card
-    encoder: Encoder
+    encoder: Encoders
     heads: Heads
     seen: Array
     """The first 64 bits of each training view's hash, by which `evaluate` knows them again."""
 
     @classmethod
-    def load(cls, uri: str) -> "Model":
+    def load(cls, uri: str, trust: bool = False) -> "Model":
+        """`trust` lets it import a user's own encoder or model."""
         store = open_store(uri)
         card = _read_card(store)
+        require_consent([card.config.model, card.architecture], trust, store.uri)
         content = store.read(WEIGHTS) if store.exists(WEIGHTS) else b""
         if hashlib.sha256(content).hexdigest() != card.weights_sha256:
             raise UserError(f"{store.uri}/{WEIGHTS} is missing or damaged. Copy or train it again.")
         weights = load(content)
         seen = weights.pop("seen").numpy()
-        encoder = Encoder(card.config, Pretrained(architecture=card.architecture), "float32")
-        heads = Heads(card.config, "joint", card.meaning, [(0,)], encoder.width)
+        start = Encoder(card.config, Pretrained(architecture=card.architecture), "float32")
+        encoder = Encoders(start, card.positions, card.config.branches)
+        heads = Heads(Blueprint(card.config, card.meaning, [(0,)], encoder.width), "joint")
         whole = nn.ModuleDict({"encoder": encoder, "heads": heads})
         whole.load_state_dict(weights)
         whole.to(default_device())
@@ -111,34 +106,20 @@ class Model:
             values[columns] = concept.encode(text)
         return values
 
-    @torch.no_grad()
-    def predict(self, pixels: Array, offsets: Array, known: Array | None = None) -> Prediction:
-        """Predict for packed views. `known` [K] or [N, K] replaces concepts where it is not NaN."""
-        assert self.heads.lower is not None and self.heads.upper is not None
-        card, device = self.card, self.encoder.mean.device
-        feed, subjects = Feed(pixels, offsets, device), np.arange(len(offsets) - 1)
-        self.encoder.eval()
-        parts = []
-        for start in subjects[::_SUBJECTS_AT_ONCE]:
-            views = feed.gather(subjects[None, start : start + _SUBJECTS_AT_ONCE], np.zeros(1, int))
-            vectors = views.arrange(self.encoder(self.encoder.frozen(views.rows)))
-            parts.append(self.heads.lower(vectors, views.present, None).concepts)
-        logits = torch.cat(parts, 1)
+    def look(self, pixels: Array, offsets: Array, doubt: bool = False) -> Bottleneck:
+        """Run everything below the target head on packed views."""
+        assert self.heads.upper is not None
+        first = self.encoder.eval().each[0]
+        feed = Feed(pixels, offsets, first.mean.device).for_fusion(self.card.config.fusion)
 
-        centre, spread = np.array(card.centre), np.array(card.spread)
-        known = np.full(1, np.nan) if known is None else known
-        stands_for = np.where(known == 1, card.present, card.absent)
-        stands_for = np.where(
-            continuous_columns(card.meaning), (known - centre) / spread, stands_for
-        )
-        bottleneck = torch.where(
-            torch.tensor(np.isnan(known), device=device),
-            self.heads.upper.bottleneck(logits),
-            torch.tensor(stands_for, dtype=torch.float32, device=device),
-        )
-        raw = Logits(logits[0].cpu().numpy(), self.heads.upper(bottleneck)[0].cpu().numpy())
-        own = as_prediction(raw, card.meaning, centre, spread)
-        return Prediction(own.classes, np.where(np.isnan(known), own.concepts, known))
+        def encode(views: Views) -> Tensor:
+            vectors: Tensor = self.encoder(first.frozen(views.rows), views.positions)
+            return vectors
+
+        subjects, copies = [np.arange(len(offsets) - 1)], np.zeros(1, int)
+        [logits] = infer(self.heads, encode, feed, subjects, copies, _SUBJECTS_AT_ONCE, doubt)
+        head = copy.deepcopy(self.heads.upper).cpu()
+        return Bottleneck(head, logits, self.card.meaning, self.card.scale)
 
 
 def short_hashes(view_hashes: Array) -> Array:

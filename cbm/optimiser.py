@@ -1,12 +1,17 @@
-"""Fused Adam for a stack whose members differ in rate, penalty and number of steps."""
+"""Fused Adam or SGD for a stack whose members differ in rate, penalty and number of steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+_SGD: dict[str, Any] = {"momentum": 0.9, "dampening": 0.0, "nesterov": False}
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,13 @@ class _Run:
     counts: list[Tensor]
 
 
-class Adam:
-    """Adam on parameters [M, ...]; given a single pace, on parameters of any shape."""
+class Optimiser:
+    """For parameters [M, ...]; given a single pace, for parameters of any shape."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], kind: str = "adam") -> None:
         self.parameters = list(parameters)
         self.means = [torch.zeros_like(p) for p in self.parameters]
-        self.squares = [torch.zeros_like(p) for p in self.parameters]
+        self.squares = [torch.zeros_like(p) for p in self.parameters if kind == "adam"]
         self.runs: list[_Run] = []
 
     def begin(self, paces: Sequence[Pace], step: int) -> None:
@@ -51,33 +56,34 @@ class Adam:
                 for tensors in (self.parameters, self.means, self.squares)
             )
             done = float(pace.steps_done + step)
-            counts = [torch.full((), done, device=p.device) for p in parameters]
+            counts = [torch.full((), done, device=square.device) for square in squares]
             self.runs.append(_Run(pace, rows, parameters, means, squares, counts))
             start = stop
 
     def step(self, step: int) -> None:
         """Apply and clear the gradients, for the members whose epoch has this step."""
-        gradients = [
+        whole = [
             _as_stored(torch.zeros_like(p) if p.grad is None else p.grad) for p in self.parameters
         ]
         for run in self.runs:
-            if step < run.pace.steps:
+            if step >= run.pace.steps:
+                continue
+            gradients = whole if len(self.runs) == 1 else [each[run.rows] for each in whole]
+            pace: dict[str, Any] = {"lr": run.pace.rate, "weight_decay": run.pace.weight_decay}
+            pace |= {"fused": True, "maximize": False}
+            if run.squares:
                 adam(
                     run.parameters,
-                    gradients if len(self.runs) == 1 else [g[run.rows] for g in gradients],
+                    gradients,
                     run.means,
                     run.squares,
                     [],
                     run.counts,
-                    fused=True,
-                    amsgrad=False,
-                    beta1=0.9,
-                    beta2=0.999,
-                    lr=run.pace.rate,
-                    weight_decay=run.pace.weight_decay,
-                    eps=1e-8,
-                    maximize=False,
+                    **pace,
+                    **_ADAM,
                 )
+            else:
+                sgd(run.parameters, gradients, list(run.means), **pace, **_SGD)
         for parameter in self.parameters:
             parameter.grad = None
 

@@ -1,14 +1,29 @@
 """Scoring predictions fold by fold: the label's metrics, concept quality and the objective."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from cbmtune.cbm.metrics import METRICS, Array, Measured, column_auroc
+from cbmtune.cbm.metrics import (
+    METRICS,
+    Array,
+    Measured,
+    column_accuracy,
+    column_auroc,
+    column_average_precision,
+)
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.schema import Schema
 
-CONCEPT_AUROC = "concept_auroc"
+CONCEPT_AUROC, INTERVENTION_AREA = "concept_auroc", "intervention_area"
+GOALS = METRICS | {INTERVENTION_AREA: METRICS["auroc"]}
+"""What a sweep can optimise, each with the metric whose direction and range it has."""
+SCORES = (
+    *METRICS,
+    *(CONCEPT_AUROC, "concept_aupr", "concept_accuracy", INTERVENTION_AREA),
+    *(f"intervened_{name}" for name in METRICS),
+)
 
 
 @dataclass(frozen=True)
@@ -30,18 +45,20 @@ def continuous_columns(schema: Schema) -> Array:
 class Scorer:
     """Scores the subjects of one fold at a time.
 
-    Mean concept AUROC takes the columns that have both values in every fold, and averages first
+    A mean over concepts takes the columns that have both values in every fold, and averages first
     within a categorical concept. A continuous concept counts by its AUROC for "above the median".
     """
 
-    def __init__(self, dataset: Dataset, folds: Array) -> None:
+    def __init__(self, dataset: Dataset, folds: Sequence[Array]) -> None:
         self.labels = dataset.labels
-        self.subjects = [np.flatnonzero(folds == fold) for fold in range(folds.max() + 1)]
+        self.subjects = list(folds)
+        self.cuts = np.full((len(dataset.schema.columns), 1), 0.5)
         self.truth = dataset.concepts.T.copy()
         for column in np.flatnonzero(continuous_columns(dataset.schema)):
             values, known = self.truth[column], ~np.isnan(self.truth[column])
             if known.any():
-                values[known] = values[known] > np.median(values[known])
+                self.cuts[column] = np.median(values[known])
+                values[known] = values[known] > self.cuts[column]
         usable = np.all(
             [(self.truth[:, part] == value).any(1) for part in self.subjects for value in (0, 1)], 0
         )
@@ -51,23 +68,31 @@ class Scorer:
         self.columns = np.flatnonzero(usable)
         self.weights = weights[usable] / weights.sum() if usable.any() else weights[usable]
 
-    def measure(self, fold: int, prediction: Prediction) -> dict[str, Measured]:
+    def measure(
+        self, fold: int, prediction: Prediction, concepts: bool = True
+    ) -> dict[str, Measured]:
         """Every metric of a prediction for the fold's subjects, in their order."""
         subjects = self.subjects[fold]
         measured = {
             name: metric(self.labels[subjects], prediction.classes)
             for name, metric in METRICS.items()
         }
-        if len(self.columns):
+        if concepts and len(self.columns):
             truth = self.truth[np.ix_(self.columns, subjects)]
-            each = column_auroc(truth, prediction.concepts.T[self.columns])
-            measured[CONCEPT_AUROC] = Measured(*(self.weights @ part for part in each))
+            scores = prediction.concepts.T[self.columns]
+            by_column = {
+                CONCEPT_AUROC: column_auroc(truth, scores),
+                "concept_aupr": column_average_precision(truth, scores),
+                "concept_accuracy": column_accuracy(truth, scores > self.cuts[self.columns]),
+            }
+            for name, each in by_column.items():
+                measured[name] = Measured(*(self.weights @ part for part in each))
         return measured
 
 
 def objective(measured: dict[str, Measured], metric: str, concept_weight: float) -> Measured:
     """What a sweep maximises."""
-    terms = [(float(METRICS[metric].sign), measured[metric])]
+    terms = [(float(GOALS[metric].sign), measured[metric])]
     if CONCEPT_AUROC in measured:
         terms.append((concept_weight, measured[CONCEPT_AUROC]))
     return Measured(

@@ -1,35 +1,29 @@
 """The one training loop. It trains a stack of models; a large model is a stack of one."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cbmtune.cbm.batches import Batches, Member
+from cbmtune.cbm.batches import Batch, Batches, Member
+from cbmtune.cbm.bottleneck import Bottleneck, Scale
 from cbmtune.cbm.config import Stage
-from cbmtune.cbm.encoders import Encoder
+from cbmtune.cbm.encoders import Encoders
 from cbmtune.cbm.feed import Feed, Inputs, Views
-from cbmtune.cbm.heads import Heads, Outputs
+from cbmtune.cbm.heads import Blueprint
+from cbmtune.cbm.inference import Logits, infer
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.losses import Loss
 from cbmtune.cbm.metrics import Array
-from cbmtune.cbm.optimiser import Adam, Pace
+from cbmtune.cbm.optimiser import Optimiser, Pace
+from cbmtune.cbm.parts import Heads
+from cbmtune.cbm.patience import Patience, inner_split
 from cbmtune.cbm.pretrained import Pretrained
 from cbmtune.cbm.targets import Balance
 from cbmtune.datasets.dataset import Dataset
-
-
-@dataclass(frozen=True)
-class Logits:
-    """One member's raw answers for n subjects."""
-
-    concepts: Array
-    """[n, K]"""
-    classes: Array
-    """[n, C], or [n, 0] from a concept stage."""
 
 
 def default_device() -> torch.device:
@@ -48,59 +42,66 @@ class Stack:
         stage: Stage,
         dataset: Dataset,
         feed: Feed,
-        encoder: Encoder | None = None,
+        encoder: Encoders | None = None,
     ) -> None:
         assert encoder is None or len(members) == 1
         self.members, self.stage, self.dataset = list(members), stage, dataset
-        self.feed, self.encoder = feed, encoder
+        self.feed, self.encoder, config = feed, encoder, members[0].config
         width = feed.rows.shape[1] if encoder is None else encoder.width
-        seeds, configs = [m.seed for m in members], [m.config for m in members]
-        self.heads = Heads(configs[0], stage, dataset.schema, seeds, width).to(feed.device)
+        self.plan = Blueprint(config, dataset.schema, [m.seed for m in members], width)
+        self.heads = Heads(self.plan, stage).to(feed.device)
         shared = 0 if self.heads.lower is None else self.heads.lower.width
-        self.batches = Batches(members, stage, dataset, feed, shared)
-        self.loss = Loss(configs, stage, self.batches.truth.continuous)
-        self.optimisers = [Adam(list(self.heads.parameters()))]
-        if encoder is not None:
-            self.optimisers.append(Adam([p for p in encoder.parameters() if p.requires_grad]))
+        self.patience, self.watched = Patience(len(members), config.plateau, config.patience), None
+        if config.plateau or config.patience:
+            members, inner = zip(*(inner_split(m, dataset.groups) for m in members), strict=True)
+            self.watched = Batches(inner, stage, dataset, feed, 0, members)
+        self.batches = Batches(members, stage, dataset, feed, shared, members)
+        self.lengths = [member.steps for member in members]
+        self.loss = Loss([m.config for m in members], stage, self.batches.truth.continuous)
+        self.optimisers = [
+            Optimiser([p for p in part.parameters() if p.requires_grad], config.optimiser)
+            for part in (self.heads, encoder)
+            if part is not None
+        ]
         self.epoch = self.step = 0
         self.loss_sum = torch.zeros(len(members), device=feed.device)
 
-    @classmethod
+    @staticmethod
     def on_views(
-        cls, members: Sequence[Member], stage: Stage, inputs: Inputs, pretrained: Pretrained
+        members: Sequence[Member], stage: Stage, inputs: Inputs, pretrained: Pretrained
     ) -> "Stack":
         """A joint or a concept stage."""
         config = members[0].config
         encoder = None if config.finetune == "none" else inputs.encoder(config, pretrained)
-        return cls(members, stage, inputs.dataset, inputs.feed(config, pretrained), encoder)
+        kind = _Solved if config.recipe.solver else Stack
+        stack = kind(members, stage, inputs.dataset, inputs.feed(config, pretrained), encoder)
+        if isinstance(stack, _Solved):
+            stack.clip = pretrained.clip
+        return stack
 
-    @classmethod
-    def on_concepts(
-        cls, members: Sequence[Member], inputs: Inputs, concepts: Sequence[Array]
-    ) -> "Stack":
-        """A target stage, given each member's concept logits [N, K]."""
-        feed = Feed(np.concatenate(concepts), np.arange(len(inputs.dataset) + 1), inputs.device)
+    @staticmethod
+    def on_concepts(members: Sequence[Member], inputs: Inputs, below: Sequence[Array]) -> "Stack":
+        """A target stage, given each member's concept logits and side values, joined [N, ...]."""
+        feed = Feed(np.concatenate(below), np.arange(len(inputs.dataset) + 1), inputs.device)
         members = [replace(member, copy=copy) for copy, member in enumerate(members)]
-        return cls(members, "target", inputs.dataset, feed)
+        return Stack(members, "target", inputs.dataset, feed)
 
     def steps(self) -> Iterator[None]:
         """Train to the end of the current epoch, pausing after each step but the last."""
-        if self.step == 0:
-            self.loss_sum.zero_()
-        self._set_paces()
-        if self.encoder is not None:
-            self.encoder.train()
-        last = max(member.steps for member in self.members)
-        for batch in self.feed.ahead(islice(self.batches.epoch(self.epoch), self.step, None)):
-            out = self._forward(batch.views, batch.dropout, self._generator())
-            loss = self.loss(out, batch.targets)
-            loss.sum().backward()  # type: ignore[no-untyped-call]
-            for optimiser in self.optimisers:
-                optimiser.step(self.step)
-            self.loss_sum += loss.detach()
-            self.step += 1
-            if self.step < last:
-                yield
+        if any(self.patience.factors()):
+            if self.step == 0:
+                self.loss_sum.zero_()
+            self._begin()
+            for batch in self.feed.ahead(islice(self.batches.epoch(self.epoch), self.step, None)):
+                loss = self._loss(batch, self._generator())
+                loss.sum().backward()  # type: ignore[no-untyped-call]
+                for optimiser in self.optimisers:
+                    optimiser.step(self.step)
+                self.loss_sum += loss.detach()
+                self.step += 1
+                if self.step < max(self.lengths):
+                    yield
+            self._watch()
         self.epoch, self.step = self.epoch + 1, 0
 
     def train(self, epochs: int) -> None:
@@ -110,45 +111,52 @@ class Stack:
                 pass
 
     def losses(self) -> list[float]:
-        """Each member's mean loss in the epoch that has just ended."""
-        totals = self.loss_sum.tolist()
-        return [total / member.steps for total, member in zip(totals, self.members, strict=True)]
+        """Each member's mean loss in the last epoch that ran."""
+        return [a / b for a, b in zip(self.loss_sum.tolist(), self.lengths, strict=True)]
 
     def balance(self, member: int) -> Balance:
         return self.batches.balances[int(self.batches.part_of[member])]
 
-    @torch.no_grad()
-    def predict(self, subjects: Sequence[Array]) -> list[Logits]:
+    def predict(self, subjects: Sequence[Array], doubt: bool = False) -> list[Logits]:
         """Each member's answers for its own list of subjects."""
-        table = np.full((len(subjects), max(map(len, subjects))), -1)
-        for row, own in zip(table, subjects, strict=True):
-            row[: len(own)] = own
-        at_once = 512
+        at_once = 128 if self.encoder is None else max(32, self.batches.batch)
         if self.encoder is not None:
             self.encoder.eval()
-            at_once = max(32, self.batches.batch)
-        parts = (table[:, start : start + at_once] for start in range(0, table.shape[1], at_once))
-        feeding = self.feed.ahead(self.feed.gather(part, self.batches.copies) for part in parts)
-        outs = [self._forward(views) for views in feeding]
-        concepts = torch.cat([out.concepts for out in outs], 1).cpu().numpy()
-        classes = concepts[..., :0]
-        if self.heads.upper is not None:
-            classes = torch.cat([o.classes for o in outs if o.classes is not None], 1).cpu().numpy()
-        return [Logits(concepts[i, : len(s)], classes[i, : len(s)]) for i, s in enumerate(subjects)]
+        copies = self.batches.copies
+        return infer(self.heads, self._encode, self.feed, subjects, copies, at_once, doubt)
+
+    def bottleneck(self, member: int, everyone: Logits, subjects: Array) -> Bottleneck:
+        """Some subjects before a member's target head, from its answers for all subjects."""
+        own, train = self.members[member], self.members[member].subjects
+        heads = Heads(replace(self.plan, seeds=[own.seed]), "target").eval()
+        heads.load_state_dict(
+            {n: w for n, w in self.weights(member).items() if n.startswith("upper.")}
+        )
+        logits, truth = everyone.concepts[train], self.dataset.concepts[train]
+        scale = Scale.of(self.balance(member), own.config.bottleneck, logits, truth)
+        assert heads.upper is not None
+        return Bottleneck(heads.upper, everyone.of(subjects), self.dataset.schema, scale)
 
     def weights(self, member: int) -> dict[str, Tensor]:
         """What training has changed in one member, as a stack of one."""
         heads = {name: value[member, None] for name, value in self.heads.state_dict().items()}
         return heads | ({} if self.encoder is None else self.encoder.trained_state())
 
+    def load(self, member: int, weights: Mapping[str, Tensor]) -> None:
+        """Set some of a member's `weights`."""
+        own = self.weights(member)
+        for name, value in weights.items():
+            own[name].copy_(value)
+
     def state(self) -> dict[str, Tensor]:
         """All that is needed to continue. The tensors are the stack's own, not copies."""
-        state = dict(self.heads.state_dict()) | {"loss_sum": self.loss_sum}
+        state = dict(self.heads.state_dict())
+        state |= {"loss_sum": self.loss_sum, "patience": self.patience.state}
         if self.encoder is not None:
             state |= self.encoder.trained_state()
         for group, optimiser in enumerate(self.optimisers):
             for number, moment in enumerate(optimiser.means + optimiser.squares):
-                state[f"adam.{group}.{number}"] = moment
+                state[f"moment.{group}.{number}"] = moment
         return state
 
     def restore(self, state: Mapping[str, Tensor], epoch: int, step: int) -> None:
@@ -165,20 +173,27 @@ class Stack:
         smaller.restore(state, self.epoch, self.step)
         return smaller
 
-    def _set_paces(self) -> None:
-        paces = [
-            Pace(
-                m.config.rate(self.stage, self.epoch),
-                m.config.weight_decay,
-                self.epoch * m.steps,
-                m.steps,
-            )
-            for m in self.members
-        ]
+    def _begin(self) -> None:
+        paces = []
+        for member, steps, factor in zip(
+            self.members, self.lengths, self.patience.factors(), strict=True
+        ):
+            rate = factor * member.config.rate(self.stage, self.epoch)
+            paces.append(Pace(rate, member.config.weight_decay, self.epoch * steps, steps))
+        self.heads.train()
         self.optimisers[0].begin(paces, self.step)
         if self.encoder is not None:
+            self.encoder.train()
             rate = paces[0].rate * self.members[0].config.encoder_lr_scale
             self.optimisers[1].begin([replace(paces[0], rate=rate)], self.step)
+
+    @torch.no_grad()
+    def _watch(self) -> None:
+        if self.watched is not None:
+            if self.encoder is not None:
+                self.encoder.eval()
+            losses = [self._loss(batch) for batch in self.watched.epoch(0)]
+            self.patience.note(torch.stack(losses).sum(0).cpu())
 
     def _generator(self) -> torch.Generator | None:
         """Seeds the step's augmentation, and any dropout within a trained encoder."""
@@ -191,9 +206,29 @@ class Stack:
         seed = stream(self.members[0].seed, "encoder", self.epoch, self.step).integers(2**62)
         return generator.manual_seed(int(seed))
 
-    def _forward(
-        self, views: Views, dropout: Tensor | None = None, generator: torch.Generator | None = None
-    ) -> Outputs:
-        vectors = views.rows if self.encoder is None else self.encoder(views.rows, generator)
-        out: Outputs = self.heads(views.arrange(vectors), views.present, dropout)
-        return out
+    def _encode(self, views: Views, generator: torch.Generator | None = None) -> Tensor:
+        if self.encoder is None:
+            return views.rows
+        vectors: Tensor = self.encoder(views.rows, views.positions, generator)
+        return vectors
+
+    def _loss(self, batch: Batch, generator: torch.Generator | None = None) -> Tensor:
+        vectors = batch.views.arrange(self._encode(batch.views, generator))
+        out = self.heads(vectors, batch.views.present, batch.dropout, batch.known)
+        return self.loss(out, batch.targets)
+
+
+class _Solved(Stack):
+    """Models that a solver fits, one by one, in what counts as their only epoch."""
+
+    clip: Pretrained | None = None
+
+    def steps(self) -> Iterator[None]:
+        from cbmtune.cbm import clip, solvers
+
+        matches = self.clip and clip.similarities(self.dataset, self.clip, self.feed.device)
+        for index, member in enumerate(self.members):
+            problem = solvers.Problem(member, self.dataset, self.feed, self.balance(index), matches)
+            self.load(index, {name: torch.tensor(w) for name, w in solvers.solve(problem).items()})
+        self.epoch += 1
+        yield from ()

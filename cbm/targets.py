@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cbmtune.cbm.layers import stream
 from cbmtune.cbm.metrics import Array
 from cbmtune.cbm.scoring import continuous_columns
 from cbmtune.datasets.dataset import Dataset
@@ -20,6 +21,8 @@ class Targets:
     """[..., B, C] one-hot, times the subject's weight."""
     concepts: Tensor
     """[..., B, K]"""
+    noisy: Tensor
+    """[..., B, K] what the concept loss aims at."""
     concept_weights: Tensor
     """[..., B, K]"""
     pairs: Tensor
@@ -73,17 +76,32 @@ class Balance:
         )
 
 
+def label_noise(dataset: Dataset, largest: float) -> Array:
+    """[N, K] Gaussian noise. Up to ten groups of classes have evenly spaced σ, to `largest`."""
+    classes = len(dataset.schema.classes)
+    groups = min(classes, 10)
+    spread = largest * (dataset.labels * groups // classes + 1) / groups
+    noise = stream((), "label noise").standard_normal(dataset.concepts.shape)
+    return np.asarray(noise * spread[:, None], np.float32)
+
+
 class Truth:
     """Builds the targets of many batches at once, for each of a stack's training parts."""
 
     def __init__(
-        self, dataset: Dataset, balances: Sequence[Balance], col: bool, device: torch.device
+        self,
+        dataset: Dataset,
+        balances: Sequence[Balance],
+        col: bool,
+        device: torch.device,
+        noise: float = 0.0,
     ) -> None:
         def table(name: str) -> Tensor:
             stacked = np.stack([getattr(balance, name) for balance in balances])
             return torch.tensor(stacked, dtype=torch.float32, device=device)
 
         self.col = col
+        self.noise = torch.tensor(label_noise(dataset, noise), device=device) if noise else None
         self.labels = torch.tensor(dataset.labels, device=device)
         self.concepts = torch.tensor(dataset.concepts, device=device)
         self.continuous = torch.tensor(continuous_columns(dataset.schema), device=device)
@@ -103,9 +121,14 @@ class Truth:
         )
         weights = torch.where(self.continuous, 1.0, balanced) * known
         binary = known & ~self.continuous
+        noisy = values = ((concepts - self.centre) / self.spread).nan_to_num()
+        if self.noise is not None:
+            noisy = values + self.noise[subjects]
+            noisy = torch.where(self.continuous, noisy, noisy.clamp(0, 1))
         return Targets(
             labels / real.sum(-2, keepdim=True).clamp(min=1),
-            ((concepts - self.centre) / self.spread).nan_to_num(),
+            values,
+            noisy,
             weights / known.sum(-2, keepdim=True).clamp(min=1),
             pair_weights((binary & (concepts == 1)).float(), (binary & (concepts == 0)).float())
             if self.col

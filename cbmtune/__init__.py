@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from cbmtune.cbm.model import Model
     from cbmtune.cluster.errors import UserError
     from cbmtune.datasets.api import import_data, inspect
+    from cbmtune.tuning.curves import interventions
     from cbmtune.tuning.driver import sweep
-    from cbmtune.tuning.predicting import evaluate, predict, predict_data
+    from cbmtune.tuning.evaluating import evaluate
+    from cbmtune.tuning.predicting import predict, predict_data
     from cbmtune.tuning.summary import best, status
     from cbmtune.tuning.training import train
 
@@ -23,6 +25,7 @@ __all__ = [
     "evaluate",
     "import_data",
     "inspect",
+    "interventions",
     "predict",
     "predict_data",
     "status",
@@ -34,8 +37,10 @@ _MODULES = {
     "cbm.model": ("Model",),
     "cluster.errors": ("UserError",),
     "datasets.api": ("import_data", "inspect"),
+    "tuning.curves": ("interventions",),
     "tuning.driver": ("sweep",),
-    "tuning.predicting": ("evaluate", "predict", "predict_data"),
+    "tuning.evaluating": ("evaluate",),
+    "tuning.predicting": ("predict", "predict_data"),
     "tuning.summary": ("best", "status"),
     "tuning.training": ("train",),
 }

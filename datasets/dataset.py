@@ -1,6 +1,7 @@
 """Reading a data set: annotations at once, pixels on demand through the node's cache."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -44,9 +45,25 @@ class Dataset:
     view_hashes: NDArray[np.str_] = field(repr=False)
     _shards: tuple[Shard, ...] = field(repr=False)
     _stored_rows: NDArray[np.int64] = field(repr=False)  # [V], counted over all of `_shards`
+    paint: Callable[[int, int, int], NDArray[np.uint8]] | None = field(default=None, repr=False)
+    """From a size and a run of views to their pixels, where those are not the stored ones."""
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def where(self, kept: NDArray[np.bool_]) -> "Dataset":
+        """Some of the subjects. The caller gives the result its own fingerprint."""
+        counts = np.diff(self.offsets)
+        views = np.repeat(kept, counts)
+        names = ("ids", "groups", "labels", "concepts", "certainties", "given_folds")
+        own = {n: values[kept] for n in names if (values := getattr(self, n)) is not None}
+        return replace(
+            self,
+            **own,
+            offsets=np.concatenate([[0], np.cumsum(counts[kept])]),
+            view_hashes=self.view_hashes[views],
+            _stored_rows=self._stored_rows[views],
+        )
 
     def pixels(self, size: int) -> NDArray[np.uint8]:
         """Every view, as a read-only memory map [V, size, size, 3]."""
@@ -63,11 +80,11 @@ class Dataset:
         return _Reader(self, "views", size).read(views)
 
     def _cached(self, column: str, size: int) -> NDArray[Any]:
-        reader = _Reader(self, column, size)
+        reader, paint = _Reader(self, column, size), self.paint if column == "views" else None
         return cached_rows(
             f"{column} {self.fingerprint} {size}",
             len(self.view_hashes),
-            lambda start, stop: reader.read(np.arange(start, stop)),
+            lambda a, b: paint(size, a, b) if paint else reader.read(np.arange(a, b)),
             chunk=min(max(1, _CHUNK_BYTES // (3 * size * size)), 1024),
         )
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,26 @@ def draw_folds(dataset: Dataset, folds: int, seed: int) -> NDArray[np.int64]:
     return (np.argsort(order) % folds)[groups]
 
 
+def validation_sets(
+    dataset: Dataset, folds: int, seed: int, repeats: int = 1, holdout: float | None = None
+) -> list[NDArray[np.int64]]:
+    """Each fold's validation subjects, over several draws of the folds.
+
+    With `holdout`, each fold is instead its own draw of that share of the subjects (Monte Carlo).
+    """
+    if dataset.given_folds is not None and (repeats > 1 or holdout):
+        raise UserError(
+            f"{dataset.uri} brings its own folds, so `repeats` and `holdout` cannot apply."
+        )
+    seeds = [seed + 2**31 * draw for draw in range(repeats * (folds if holdout else 1))]
+    if holdout is None:
+        drawn = [draw_folds(dataset, folds, own) for own in seeds]
+        return [np.flatnonzero(each == fold) for each in drawn for fold in range(each.max() + 1)]
+    share = Fraction(holdout).limit_denominator(20)
+    drawn = [draw_folds(dataset, share.denominator, own) for own in seeds]
+    return [np.flatnonzero(each < share.numerator) for each in drawn]
+
+
 def classes_by_group(
     labels: NDArray[np.int64], groups: NDArray[np.int64], classes: int
 ) -> NDArray[np.bool_]:
@@ -58,7 +79,7 @@ def _balanced(
 ) -> NDArray[np.int64]:
     from sklearn.model_selection import StratifiedGroupKFold
 
-    splitter = StratifiedGroupKFold(folds, shuffle=True, random_state=seed % 2**32)
+    splitter = StratifiedGroupKFold(folds, shuffle=True, random_state=seed % (2**32 - 5))
     drawn = np.empty(len(labels), np.int64)
     # A stratum may be small although its class is not, when it shares groups with a rarer one.
     with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -5,16 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cbmtune.cbm.config import digest
+from cbmtune.cbm.config import Config, digest
 from cbmtune.cbm.hardware import Precision
-from cbmtune.cbm.metrics import METRICS, Array
-from cbmtune.cbm.pretrained import Pretrained, find_pretrained
+from cbmtune.cbm.metrics import Array
+from cbmtune.cbm.plugins import is_import_path
+from cbmtune.cbm.pretrained import CLIP, Pretrained, find_clip, find_pretrained
+from cbmtune.cbm.recipes import recipe_of
+from cbmtune.cbm.scoring import GOALS
 from cbmtune.cluster.connect import Cluster
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.datasets.folds import draw_folds
+from cbmtune.datasets.folds import validation_sets
 from cbmtune.tuning.defaults import default_space
-from cbmtune.tuning.proposer import grid_points
+from cbmtune.tuning.grid import named_points
 from cbmtune.tuning.run import Run
 from cbmtune.tuning.space import Space
 from cbmtune.tuning.spec import Spec
@@ -26,8 +29,8 @@ _FOLDS = 5
 class Checked:
     spec: Spec
     dataset: Dataset
-    space: Space
-    folds: Array
+    first: Config
+    folds: list[Array]
     weights: dict[str, Pretrained]
 
     def start(self, cluster: Cluster, precision: Precision) -> Run:
@@ -38,8 +41,8 @@ class Checked:
             defaults=default_space(dataset, grid, cluster.cpus, cluster.gpus),
             fingerprint=dataset.fingerprint,
             classes=len(dataset.schema.classes),
-            folds=self.folds.max() + 1,
-            folds_digest=digest(self.folds.tolist()),
+            folds=len(self.folds),
+            folds_digest=digest([fold.tolist() for fold in self.folds]),
             precision=precision,
             encoders={n: w.model_copy(update={"location": ""}) for n, w in self.weights.items()},
         )
@@ -50,27 +53,44 @@ class Checked:
 def check(spec: Spec, dataset: Dataset) -> Checked:
     grid = spec.sampler == "grid"
     defaults = default_space(dataset, grid, os.cpu_count() or 1, 0)
-    space = Space(spec.space, defaults, len(dataset.schema.classes))
+    spaces = spec.spaces(defaults, len(dataset.schema.classes))
     if grid:
-        grid_points(space)
-    weights = {name: find_pretrained(name) for name in space.listed("encoder")}
-    folds = draw_folds(dataset, spec.folds or _FOLDS, spec.seed)
-    if spec.folds not in (None, folds.max() + 1):
+        named_points(spaces)
+    weights = _weights(list(spaces.values()))
+    folds = validation_sets(dataset, spec.folds or _FOLDS, spec.seed, spec.repeats, spec.holdout)
+    if spec.folds not in (None, len(folds) // spec.repeats):
         raise UserError(
-            f"folds is {spec.folds}, but {dataset.uri} brings {folds.max() + 1} of its own. "
+            f"folds is {spec.folds}, but {dataset.uri} brings {len(folds)} of its own. "
             "Leave `folds` out, or import without --fold."
         )
     _require_defined(spec.metric, dataset, folds)
-    return Checked(spec, dataset, space, folds, weights)
+    first = Config.model_validate(next(next(iter(spaces.values())).points()))
+    return Checked(spec, dataset, first, folds, weights)
 
 
-def _require_defined(metric: str, dataset: Dataset, folds: Array) -> None:
+def _weights(spaces: list[Space]) -> dict[str, Pretrained]:
+    """Every encoder and every piece of the user's own code that the search may use."""
+    names, needs_clip = set(), False
+    for space in spaces:
+        for model in space.listed("model"):
+            recipe = recipe_of(model)
+            own = recipe.fixed.get("encoder")
+            names |= {
+                *([own] if own else space.listed("encoder")),
+                *filter(is_import_path, [model]),
+            }
+            needs_clip |= recipe.solver == "label-free"
+    weights = {name: find_pretrained(name) for name in sorted(map(str, names))}
+    return weights | ({CLIP: find_clip()} if needs_clip else {})
+
+
+def _require_defined(metric: str, dataset: Dataset, folds: list[Array]) -> None:
     classes = dataset.schema.classes
-    for fold in range(folds.max() + 1):
-        labels = dataset.labels[folds == fold]
+    for fold, subjects in enumerate(folds):
+        labels = dataset.labels[subjects]
         if absent := set(range(len(classes))) - set(labels.tolist()):
             uniform = np.full((len(labels), len(classes)), 1 / len(classes))
-            if np.isnan(METRICS[metric](labels, uniform).value):
+            if np.isnan(GOALS[metric](labels, uniform).value):
                 raise UserError(
                     f"{metric} is undefined on fold {fold}, which has no subject of class "
                     f"'{classes[min(absent)]}'. Use other folds, or metric=accuracy or log_loss."

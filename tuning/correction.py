@@ -5,7 +5,7 @@ and scores it on those that were not. A metric on a resample is its value plus t
 the subjects' contributions (`cbm/metrics.py`), so all rounds and candidates are one matrix product.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +22,8 @@ class FoldScores:
     The values are NaN for a candidate that was stopped before this fold.
     """
 
-    groups: Array
+    counts: Array
+    """[ROUNDS, n] from `fold_counts`."""
     objective: Measured
     metric: Measured
 
@@ -51,25 +52,32 @@ def draw_counts(groups: Array, random: np.random.Generator) -> Array:
     return counts
 
 
+def fold_counts(groups: Array, folds: Sequence[Array], seed: int) -> Iterator[Array]:
+    """Each fold's `draw_counts`. Folds that overlap must agree on which subjects were drawn."""
+    random = np.random.default_rng(seed)
+    if np.bincount(np.concatenate(folds)).max() == 1:
+        return (draw_counts(groups[subjects], random) for subjects in folds)
+    counts = draw_counts(groups, random)
+    return (counts[:, subjects] for subjects in folds)
+
+
 def resampled(measured: Measured, weights: Array) -> Array:
     """[ROUNDS, A] the metric under each row of weights; a row of zeros leaves it as it is."""
     scale = weights.shape[1] / np.maximum(weights.sum(1, keepdims=True), 1)
     return np.asarray(measured.value + (weights * scale) @ measured.contributions.T)
 
 
-def corrected_score(folds: Iterable[FoldScores], seed: int, ceiling: float = 1.0) -> Estimate:
+def corrected_score(folds: Iterable[FoldScores], ceiling: float = 1.0) -> Estimate:
     """Folds are read one at a time, so only one fold's contributions need be in memory.
 
     A candidate that racing stopped still competes on the folds that it has: leaving it out would
     hide the selection that stopped it. It is ranked by its paired gain over the round's best whole
     candidate. Where every candidate is whole, that is the plain rule.
     """
-    random = np.random.default_rng(seed)
     drawn, undrawn = [], []
     for fold in folds:
-        counts = draw_counts(fold.groups, random)
-        left_out = (counts == 0).astype(np.float32)
-        drawn.append(resampled(fold.objective, counts))
+        left_out = (fold.counts == 0).astype(np.float32)
+        drawn.append(resampled(fold.objective, fold.counts))
         undrawn.append(np.where(left_out.any(1)[:, None], resampled(fold.metric, left_out), np.nan))
     rounds, best_whole = np.arange(ROUNDS), np.nanargmax(sum(drawn), 1)
     # Rounding keeps the noise of a sum from choosing among equal candidates.

@@ -14,7 +14,7 @@ from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.cluster.lease import Lease, lease
 from cbmtune.cluster.paths import resolve_output
 from cbmtune.cluster.storage import open_store
-from cbmtune.datasets.dataset import BUILTIN, Dataset, open_dataset
+from cbmtune.datasets.dataset import BUILTIN, Dataset
 from cbmtune.tuning.checks import check
 from cbmtune.tuning.progress import Update, progress
 from cbmtune.tuning.results import Publisher
@@ -34,7 +34,7 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
     """
     started = time.monotonic()
     given = load_spec(spec, overrides)
-    dataset = open_dataset(given.data)
+    dataset = given.dataset()
     store = open_store(resolve_output(given.out) if given.out else default_out(given, dataset))
     given = given.model_copy(update={"data": dataset.uri, "out": store.uri})
     checked = None if store.exists(RUN) else check(given, dataset)
@@ -58,7 +58,7 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
         stack.close()
         held.check()
         publisher.publish("out of time" if search.left else "finished", search.proposer.budget)
-    if not search.standings.leaders:
+    if not search.standings.count("complete"):
         cause = next((s.cause for s in search.standings.all.values() if s.cause), None)
         if cause and not search.left:
             raise UserError(f"Every configuration failed. The first did in {cause}")

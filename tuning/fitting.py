@@ -14,11 +14,12 @@ from cbmtune.cbm.batches import Member
 from cbmtune.cbm.config import digest
 from cbmtune.cbm.feed import Inputs
 from cbmtune.cbm.metrics import Array
-from cbmtune.cbm.model import as_prediction, serialise
+from cbmtune.cbm.model import serialise
 from cbmtune.cbm.scoring import Scorer, objective
-from cbmtune.cbm.stack import Logits, Stack
+from cbmtune.cbm.stack import Stack
 from cbmtune.tuning import kept
 from cbmtune.tuning.ledger import DamagedError, Fit, Ledger, Record, at_once, pack, unpack
+from cbmtune.tuning.marking import Marks, mark
 from cbmtune.tuning.pruning import HALVING
 from cbmtune.tuning.tasks import Order, Task
 
@@ -81,11 +82,10 @@ class Fitting:
             fold: np.delete(self.everyone, self.scorer.subjects[fold])
             for fold in {order.fold for order in task.orders}
         }
-        members = [
-            Member(o.config, parts[o.fold], (run.spec.seed, o.fold + 1)) for o in task.orders
-        ]
+        members = [Member(o.config, parts[o.fold], run.fold_seed(o.fold)) for o in task.orders]
+        pretrained = run.pretrained(members[0].config)
         if task.stage != "target":
-            return Stack.on_views(members, task.stage, inputs, run.pretrained(members[0].config))
+            return Stack.on_views(members, task.stage, inputs, pretrained)
         names = [f"logits.{order.config.concept_epochs}" for order in task.orders]
         keys = list({order.below for order in task.orders})
         read = at_once(self.store, lambda key: self.ledger.arrays(key, names.__contains__), keys)
@@ -107,7 +107,7 @@ class Fitting:
         for live in self.live:
             if all(live.order.owner != diverged.order.owner for diverged in ended):
                 folds[live.order.owner].append(live)
-        if epoch in self.task.epochs:
+        if epoch in self.task.epochs and self.stack.plan.config.recipe.competes:
             self._keep(epoch, list(folds.values()))
         if epoch in self.task.rungs:
             for owner in self._halve(epoch, folds):
@@ -121,27 +121,21 @@ class Fitting:
 
     def _score(self, epoch: int) -> list[bool]:
         """Record every member's answers, and say whose are finite."""
-        lower = self.task.stage == "concepts"
-        subjects = [
-            self.everyone if lower else self.scorer.subjects[x.order.fold] for x in self.live
-        ]
-        sound = []
-        for member, logits in enumerate(self.stack.predict(subjects)):
-            sound.append(
-                bool(np.isfinite(logits.concepts).all() & np.isfinite(logits.classes).all())
-            )
-            live = self.live[member]
-            if lower:
-                live.arrays[f"logits.{epoch}"] = logits.concepts
+        if self.task.stage == "concepts":
+            answers = self.stack.predict([self.everyone] * len(self.live))
+            for live, logits in zip(self.live, answers, strict=True):
+                live.arrays[f"logits.{epoch}"] = np.hstack([logits.concepts, logits.side])
                 live.update(epochs=(*live.fit.epochs, epoch))
-            elif sound[-1]:
-                self._measure(member, logits, epoch)
-        return sound
+            return [logits.finite for logits in answers]
+        folds = [live.order.fold for live in self.live]
+        marked = mark(self.stack, folds, self.scorer, self.task.run.spec)
+        for live, marks in zip(self.live, marked, strict=True):
+            if marks:
+                self._record(live, marks, epoch)
+        return list(map(bool, marked))
 
-    def _measure(self, member: int, logits: Logits, epoch: int) -> None:
-        live, spec, balance = self.live[member], self.task.run.spec, self.stack.balance(member)
-        prediction = as_prediction(logits, self.schema, balance.centre, balance.spread)
-        measured = self.scorer.measure(live.order.fold, prediction)
+    def _record(self, live: _Live, marks: Marks, epoch: int) -> None:
+        spec, prediction, measured = self.task.run.spec, marks.prediction, marks.measured
         goal, fit = objective(measured, spec.metric, spec.concept_weight), live.fit
         live.update(
             epochs=(*fit.epochs, epoch),

@@ -18,12 +18,25 @@ def predictions_name(key: str, epoch: int) -> str:
     return f"{FOLDER}/{key}.{epoch}.npz"
 
 
+def weight_names(leader: Standing, fold: int) -> list[str]:
+    """The files that make up one fold's model."""
+    below = [weights_name(leader.below[fold], leader.config.concept_epochs)] if leader.below else []
+    return [*below, weights_name(leader.keys[fold], leader.epoch)]
+
+
+def read(run: Run, name: str) -> bytes:
+    try:
+        return run.store.read(name)
+    except FileNotFoundError:
+        raise DamagedError(f"{run.spec.out}/{name} is missing. Use a model from `train`.") from None
+
+
 def read_predictions(run: Run, leader: Standing) -> list[Prediction]:
     """A leader's out-of-fold predictions at its chosen epoch, by fold."""
     ledger, epoch = Ledger(run.store), leader.epoch
     names = f"classes.{epoch}", f"concepts.{epoch}"
 
-    def read(key: str) -> Prediction:
+    def one(key: str) -> Prediction:
         try:
             arrays = ledger.arrays(key, names.__contains__)
             arrays = arrays or unpack(run.store, predictions_name(key, epoch))[1]
@@ -35,20 +48,14 @@ def read_predictions(run: Run, leader: Standing) -> list[Prediction]:
             ) from None
         return Prediction(*(arrays[name] for name in names))
 
-    return at_once(run.store, read, leader.keys)
+    return at_once(run.store, one, leader.keys)
 
 
 def tidy(standings: Standings) -> None:
     """Delete what was kept for configurations that have ended and do not lead."""
     running = {key for s in standings.open.values() for key in (*s.keys, *s.below)}
-    wanted = set()
-    for leader in standings.leaders:
-        wanted |= {(key, str(leader.epoch)) for key in leader.keys}
-        wanted |= {(key, str(leader.config.concept_epochs)) for key in leader.below}
-    store = standings.run.store.child(FOLDER)
-    spent = [
-        name
-        for name in store.list()
-        if (place := tuple(name.split(".")[:2])) not in wanted and place[0] not in running
-    ]
-    at_once(store, store.delete, spent)
+    store, folds = standings.run.store, range(standings.run.folds)
+    wanted = {name for s in standings.leaders for fold in folds for name in weight_names(s, fold)}
+    wanted |= {predictions_name(key, s.epoch) for s in standings.leaders for key in s.keys}
+    idle = (n for n in store.list(f"{FOLDER}/") if n.partition("/")[2].split(".")[0] not in running)
+    at_once(store, store.delete, [name for name in idle if name not in wanted])

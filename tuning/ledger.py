@@ -32,6 +32,7 @@ class Record(BaseModel):
 class Proposal(Record):
     number: int
     config: Config
+    row: str = ""
     raced_out: bool = False
     """Its first folds trailed the leader's, so the others are not run."""
 

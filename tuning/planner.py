@@ -26,6 +26,7 @@ class _Unit:
     orders: tuple[Order, ...]
     stack_key: str | None
     """None for a fit that runs alone."""
+    listed: tuple[int, ...] = ()
     eager: bool = True
     """False while an earlier fold may yet show that this one is not needed."""
 
@@ -33,7 +34,7 @@ class _Unit:
 class Planner:
     def __init__(self, standings: Standings) -> None:
         self.standings, self.run = standings, standings.run
-        self.concept_epochs = self.run.space().listed("concept_epochs")
+        self.concept_epochs = self.run.listed("concept_epochs")
         self.running: set[str] = set()
         self._parameters: dict[str, int] = {}
         self._limits: dict[str, int] = {}
@@ -43,15 +44,20 @@ class Planner:
     def note(self, standing: Standing) -> None:
         """Learn of a new or a changed configuration."""
         self._firsts.setdefault(standing.config.variant, standing.proposal.id)
-        if len(standing.fits) == self.run.folds and standing.config.finetune == "none":
+        if (
+            len(standing.fits) == self.run.folds
+            and standing.config.finetune == "none"
+            and standing.config.recipe.competes
+        ):
             best = float("-inf")
             for epoch in standing.scored:
                 best = max(best, float(standing.objectives(epoch).mean()))
                 self._reached[standing.config.stages[-1], epoch][standing.proposal.id] = best
 
     def prunable(self, standing: Standing) -> bool:
-        """A variant's first configuration always runs to the end."""
-        return self.run.spec.prune and self._firsts[standing.config.variant] != standing.proposal.id
+        """A variant's first configuration always runs to the end, and so does a reference."""
+        later = self._firsts[standing.config.variant] != standing.proposal.id
+        return self.run.spec.prune and later and standing.config.recipe.competes
 
     def next_task(
         self, slots: int, gpu: bool, unproposed: int, propose: Callable[[], bool]
@@ -69,7 +75,10 @@ class Planner:
         if not units:
             return None
         first = units[0]
-        stack = [first, *(u for u in units[1:] if u.stack_key == first.stack_key)][:room]
+        stack = [
+            first,
+            *(u for u in units[1:] if (u.stack_key, u.listed) == (first.stack_key, first.listed)),
+        ][:room]
         # Neighbours of one rate share a call of the optimiser.
         stack.sort(key=lambda unit: unit.orders[0].config.rate(first.stage, 0))
         return self._task(first.stage, tuple(order for unit in stack for order in unit.orders))
@@ -87,7 +96,7 @@ class Planner:
 
     def _room(self, unit: _Unit, gpu: bool, fair: int) -> int:
         """How many units like this one make a stack."""
-        if unit.stack_key is None:
+        if unit.stack_key is None or unit.orders[0].config.recipe.solver:
             return 1
         room, members = self.run.spec.resources.stack, len(unit.orders)
         if room is None:
@@ -121,7 +130,11 @@ class Planner:
         ]
 
         def together(stage: Stage, orders: list[Order]) -> list[_Unit]:
-            return [_Unit(stage, tuple(orders), config.stack_key(stage))] if orders else []
+            return (
+                [_Unit(stage, tuple(orders), config.stack_key(stage), standing.listed)]
+                if orders
+                else []
+            )
 
         units = []
         if below and (ready == due or (apart and prunable)):
@@ -130,16 +143,20 @@ class Planner:
         if not apart:
             return units + together(stage, orders)
         eager = not prunable or self.running.isdisjoint((*standing.keys, *below))
-        return units + [_Unit(stage, (order,), None, eager) for order in orders]
+        return units + [_Unit(stage, (order,), None, eager=eager) for order in orders]
 
     def _task(self, stage: Stage, orders: tuple[Order, ...]) -> Task:
         self.running |= {order.key for order in orders}
         if stage == "concepts":
             return Task(self.run, stage, orders, self.concept_epochs)
-        listed, leaders = self.standings.listed, self.standings.leaders
+        listed, leaders = self.standings.all[orders[0].owner].listed, self.standings.leaders
         folds = Counter(order.owner for order in orders)
         halves = [o.config.finetune == "none" and folds[o.owner] == self.run.folds for o in orders]
-        rungs = HALVING.rungs(listed[-1]) if self.run.spec.prune else ()
+        rungs = (
+            HALVING.rungs(listed[-1])
+            if self.run.spec.prune and orders[0].config.recipe.competes
+            else ()
+        )
         return Task(
             self.run,
             stage,

@@ -3,19 +3,17 @@
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 
 import optuna
 from optuna.trial import TrialState
 
-from cbmtune.cbm.config import VARIANT, Config, Settings, Value, paper_value
-from cbmtune.cluster.errors import UserError
+from cbmtune.cbm.config import VARIANT, Config, paper_value
+from cbmtune.cbm.recipes import Settings, Value
 from cbmtune.tuning.ledger import config_id
-from cbmtune.tuning.space import Choice, Dimension, Range, Space
+from cbmtune.tuning.space import Choice, Dimension, Space
 from cbmtune.tuning.spec import Spec
 from cbmtune.tuning.standings import Standing
 
-LARGEST_GRID = 10_000
 TARGETS_PER_STAGE = 3
 """A sampled concept stage is tried under so many target settings, which cost next to nothing."""
 _REPEATS = 20
@@ -27,25 +25,13 @@ _SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
     ),
     "gp": lambda seed: optuna.samplers.GPSampler(seed=seed),
     "random": optuna.samplers.RandomSampler,
-    "grid": optuna.samplers.RandomSampler,  # Every point is enqueued, so this never samples.
 }
-
-
-def grid_points(space: Space) -> list[Settings]:
-    points = list(islice(space.points(), LARGEST_GRID + 1))
-    if len(points) > LARGEST_GRID:
-        raise UserError(f"The grid has over {LARGEST_GRID} points. Thin it, or use sampler=tpe.")
-    read = set().union(*points)
-    for name, dimension in space.dimensions.items():
-        if name in read and isinstance(dimension, Range):
-            raise UserError(f"space.{name} is a range, and a grid needs a list. Give its values.")
-    return points
 
 
 class Proposer:
     def __init__(self, spec: Spec, space: Space, earlier: Iterable[Standing] = ()) -> None:
         earlier = list(earlier)
-        self.space, self.grid = space, spec.sampler == "grid"
+        self.space = space
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             # The first seed again would propose the first configurations again.
@@ -55,36 +41,34 @@ class Proposer:
         for standing in earlier:
             self._ask(standing.config.settings())
             self.tell(standing)
-        if self.grid:
-            points = grid_points(space)
-            self.budget, self._planned = len(points), deque(points)
-        else:
-            tried = {standing.config.variant for standing in earlier}
-            variants = [self._paper_settings(point) for point in space.points(VARIANT)]
-            self.budget = spec.budget
-            self._planned = deque(v for v in variants if Config(**v).variant not in tried)
+        tried = {standing.config.variant for standing in earlier}
+        variants = [self._paper_settings(point) for point in space.points(VARIANT)]
+        self.budget = spec.budget
+        self._planned = deque(v for v in variants if Config.model_validate(v).variant not in tried)
         self._unvisited: Iterator[Settings] = space.points()
 
     @property
     def left(self) -> int:
         return max(0, self.budget - len(self._trials))
 
-    def propose(self) -> list[Config]:
-        """New configurations, which share a concept stage if there are several."""
+    def propose(self) -> list[tuple[str, Config]]:
+        """New configurations, of no row, which share a concept stage if there are several."""
         first = self._next() if self.left else None
         if first is None:
             self.budget = len(self._trials)
             return []
         configs = [first]
-        if first.stages[0] == "concepts" and not self.grid:
+        if first.stages[0] == "concepts":
             for _ in range(min(TARGETS_PER_STAGE - 1, self.left - len(self._planned))):
                 configs += filter(None, [self._ask(first.stage_settings("concepts"))])
-        return configs
+        return [("", config) for config in configs]
 
     def tell(self, standing: Standing) -> None:
         """Report a configuration's end to the study; one that is running is left open."""
         trial = self._trials[standing.proposal.id]
-        if standing.status == "complete":
+        if standing.status == "complete" and not standing.config.recipe.competes:
+            self.study.tell(trial, state=TrialState.PRUNED)  # However good, it is no place to look.
+        elif standing.status == "complete":
             self.study.tell(trial, standing.objective)
         elif standing.status == "pruned":
             trial.report(standing.objective, len(standing.fits) * standing.scored[-1])
@@ -105,10 +89,11 @@ class Proposer:
     def _ask(self, fixed: Settings) -> Config | None:
         """A configuration with these settings and sampled others, or None if it is not new."""
         if fixed:
-            self.study.enqueue_trial(dict(fixed))
+            self.study.enqueue_trial({self._name(n, fixed): value for n, value in fixed.items()})
         trial = self.study.ask()
 
-        def suggest(name: str, dimension: Dimension, _: Settings) -> Value:
+        def suggest(name: str, dimension: Dimension, earlier: Settings) -> Value:
+            name = self._name(name, earlier)
             if isinstance(dimension, Choice):
                 value = trial.suggest_categorical(name, dimension.values)
                 assert value is not None
@@ -124,6 +109,11 @@ class Proposer:
             return config
         self.study.tell(trial, state=TrialState.FAIL)
         return None
+
+    def _name(self, setting: str, chosen: Settings) -> str:
+        """Optuna needs another name for a setting wherever its choices differ."""
+        own = self.space.is_models_own(setting, chosen)
+        return f"{chosen['model']}.{setting}" if own else setting
 
     def _paper_settings(self, variant: Settings) -> Settings:
         """A variant's settings in its paper, as far as the space allows them."""

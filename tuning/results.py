@@ -11,23 +11,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cbmtune import __version__
-from cbmtune.cbm.config import SETTINGS, Value
-from cbmtune.cbm.metrics import METRICS, Measured
-from cbmtune.cbm.scoring import CONCEPT_AUROC
+from cbmtune.cbm.config import SETTINGS
+from cbmtune.cbm.metrics import Measured
+from cbmtune.cbm.recipes import Value
+from cbmtune.cbm.scoring import GOALS, SCORES
 from cbmtune.cbm.tables import to_csv
 from cbmtune.cluster.documents import dump_yaml
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning import kept
-from cbmtune.tuning.correction import Estimate, FoldScores, corrected_score
+from cbmtune.tuning.correction import Estimate, FoldScores, corrected_score, fold_counts
 from cbmtune.tuning.ledger import Ledger, at_once
 from cbmtune.tuning.standings import STATUSES, Standing, Standings
 from cbmtune.tuning.summary import BEST, LEADERBOARD, PREDICTIONS, SUMMARY, Best, State, Summary
 
-_SCORES = (*METRICS, CONCEPT_AUROC)
 _SHARES = ("objective", "metric")
 _COLUMNS = (
-    *("rank", "id", "number", "status", "folds", "variant", "objective"),
-    *(f"{name}{suffix}" for name in _SCORES for suffix in ("", "_sd")),
+    *("rank", "id", "number", "row", "status", "folds", "variant", "objective"),
+    *(f"{name}{suffix}" for name in SCORES for suffix in ("", "_sd")),
     *SETTINGS,
     *("seconds", "cause"),
 )
@@ -35,7 +35,8 @@ _COLUMNS = (
 
 def settings_of(standing: Standing) -> dict[str, Value]:
     """With the epoch count that the fold mean chose."""
-    return standing.config.settings() | ({"epochs": standing.epoch} if standing.fits else {})
+    settings = standing.config.settings()
+    return settings | ({"epochs": standing.epoch} if standing.fits and "epochs" in settings else {})
 
 
 class Publisher:
@@ -47,7 +48,7 @@ class Publisher:
         """Bring the run's files up to date. The corrected score waits for the search to end."""
         standings, run, store = self.standings, self.run, self.run.store
         rows = [
-            self._row(standing) | ({"rank": rank} if standing.status == "complete" else {})
+            self._row(standing) | ({"rank": rank} if standing.ranks else {})
             for rank, standing in enumerate(standings.ranked(), 1)
         ]
         store.write(LEADERBOARD, to_csv(rows, _COLUMNS))
@@ -71,6 +72,7 @@ class Publisher:
                 data=run.spec.data,
                 fingerprint=run.fingerprint,
                 seed=run.spec.seed,
+                shift=run.spec.shift.model_dump(exclude_defaults=True),
                 settings=settings,
             )
             store.write(BEST, dump_yaml(best.model_dump()).encode())
@@ -92,7 +94,11 @@ class Publisher:
             return row
         row = {"id": standing.proposal.id, "number": standing.proposal.number}
         row |= {"status": standing.status, "folds": len(standing.fits), "cause": standing.cause}
-        row |= {"variant": standing.config.variant, **settings_of(standing)}
+        row |= {
+            "row": standing.proposal.row,
+            "variant": standing.config.variant,
+            **settings_of(standing),
+        }
         if standing.fits and not standing.cause:
             row["objective"] = standing.objective
             row["seconds"] = round(sum(fit.seconds for fit in standing.fits), 2)
@@ -106,11 +112,12 @@ class Publisher:
     def _predictions(self, winner: Standing) -> bytes:
         dataset, folds = self.dataset, self.run.read_folds()
         parts = kept.read_predictions(self.run, winner)
-        places = np.argsort(np.argsort(folds, kind="stable"))
-        classes = np.concatenate([part.classes for part in parts])[places].T
-        concepts = np.concatenate([part.concepts for part in parts])[places].T
-        columns = {"id": dataset.ids, "group": dataset.groups, "fold": folds}
-        columns["label"] = np.array(dataset.schema.classes)[dataset.labels]
+        subjects = np.concatenate(folds)
+        classes = np.concatenate([part.classes for part in parts]).T
+        concepts = np.concatenate([part.concepts for part in parts]).T
+        columns = {"id": dataset.ids[subjects], "group": dataset.groups[subjects]}
+        columns["fold"] = np.repeat(np.arange(len(folds)), list(map(len, folds)))
+        columns["label"] = np.array(dataset.schema.classes)[dataset.labels[subjects]]
         columns |= {f"p_{n}": p for n, p in zip(dataset.schema.classes, classes, strict=True)}
         columns |= {f"c_{n}": c for n, c in zip(dataset.schema.columns, concepts, strict=True)}
         pq.write_table(pa.table(columns), file := io.BytesIO())
@@ -118,17 +125,18 @@ class Publisher:
 
     def _corrected(self) -> Estimate:
         spec = self.run.spec
-        return corrected_score(self._fold_scores(), spec.seed, METRICS[spec.metric].ceiling)
+        return corrected_score(self._fold_scores(), GOALS[spec.metric].ceiling)
 
     def _fold_scores(self) -> Iterator[FoldScores]:
         """The candidates are the pairs of configuration and epoch that selection has looked at."""
-        ended = [s for s in self.standings.ranked() if s.status in ("complete", "pruned")]
-        folds = self.run.read_folds()
-        for fold in range(self.run.folds):
-            groups = self.dataset.groups[folds == fold]
-            parts = at_once(self.run.store, partial(self._candidates, fold, len(groups)), ended)
+        ranked, run = self.standings.ranked(), self.run
+        ended = [s for s in ranked if s.ranks or s.status == "pruned"]
+        for fold, counts in enumerate(
+            fold_counts(self.dataset.groups, run.read_folds(), run.spec.seed)
+        ):
+            parts = at_once(run.store, partial(self._candidates, fold, counts.shape[1]), ended)
             values, shares = (np.concatenate(each, 1) for each in zip(*parts, strict=True))
-            yield FoldScores(groups, Measured(values[0], shares[0]), Measured(values[1], shares[1]))
+            yield FoldScores(counts, Measured(values[0], shares[0]), Measured(values[1], shares[1]))
 
     def _candidates(self, fold: int, subjects: int, standing: Standing) -> Measured:
         """One configuration's objective and metric: values [2, epochs], and their contributions."""

@@ -1,6 +1,7 @@
 """A run's fixed facts: its resolved spec, its folds and its encoders' weights."""
 
 import json
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,9 +11,10 @@ from pydantic import BaseModel, ConfigDict
 from cbmtune.cbm.config import ENGINE, Config, Stage, digest
 from cbmtune.cbm.hardware import Precision
 from cbmtune.cbm.metrics import Array
-from cbmtune.cbm.pretrained import Pretrained
+from cbmtune.cbm.plugins import is_import_path
+from cbmtune.cbm.pretrained import CLIP, Pretrained
 from cbmtune.cluster.documents import validate
-from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.cluster.paths import resolve_output
 from cbmtune.cluster.storage import Store, open_store
 from cbmtune.datasets.dataset import Dataset
@@ -43,14 +45,40 @@ class Run(BaseModel):
         assert self.spec.out is not None
         return open_store(self.spec.out)
 
-    def space(self) -> Space:
-        return Space(self.spec.space, self.defaults, self.classes)
+    @cached_property
+    def spaces(self) -> dict[str, Space]:
+        return self.spec.spaces(self.defaults, self.classes)
+
+    def listed(self, name: str) -> tuple[Any, ...]:
+        """A setting's values in all rows."""
+        return tuple(
+            sorted({value for space in self.spaces.values() for value in space.listed(name)})
+        )
+
+    def fold_seed(self, fold: int) -> tuple[int, int]:
+        return self.spec.seed, fold + 1
+
+    def dataset(self) -> Dataset:
+        dataset = self.spec.dataset()
+        if dataset.fingerprint != self.fingerprint:
+            raise StorageError(f"{dataset.uri} has changed since the sweep began. Restore it.")
+        return dataset
 
     def pretrained(self, config: Config) -> Pretrained:
         """The encoder's weights as they are staged in the run, so that workers need no internet."""
-        own = self.encoders[config.encoder]
-        location = own.digest and f"{self.spec.out}/{_staged(own)}"
-        return own.model_copy(update={"location": location})
+
+        def staged(own: Pretrained) -> Pretrained:
+            location = f"{self.spec.out}/{_staged(own)}" if own.has_file else ""
+            return own.model_copy(update={"location": location})
+
+        own = staged(self.encoders[config.encoder])
+        # The spec is the user's own. The rest of a run that they resume may be anybody's.
+        written = json.dumps([self.spec.space, self.spec.rows])
+        for path in filter(is_import_path, (config.model, own.architecture)):
+            if json.dumps(path) not in written:
+                raise UserError(f"The run names the code '{path}', and its spec does not.")
+        clip = staged(self.encoders[CLIP]) if config.recipe.solver == "label-free" else None
+        return own.model_copy(update={"clip": clip})
 
     def key(self, config: Config, stage: Stage, fold: int) -> str:
         """A fit's name: the hash of all that decides its result, less its epoch count."""
@@ -58,24 +86,26 @@ class Run(BaseModel):
         settings = config.stage_settings(stage) | {
             "encoder": [encoder.architecture, encoder.digest]
         }
+        if config.model in self.encoders:  # The user's own, whose code is part of the key.
+            settings["model"] = [config.model, self.encoders[config.model].digest]
         data = [self.fingerprint, self.folds_digest, fold]
         return digest([ENGINE, data, self.spec.seed, self.precision, stage, settings])
 
-    def read_folds(self) -> Array:
-        """[N] each development subject's fold."""
+    def read_folds(self) -> list[Array]:
+        """Each fold's validation subjects, by their place among the development subjects."""
         try:
-            folds = json.loads(self.store.read(FOLDS))["fold"]
+            folds = json.loads(self.store.read(FOLDS))["validation"]
         except (FileNotFoundError, ValueError, KeyError):
             folds = None
         if digest(folds) != self.folds_digest:
             raise UserError(f"{self.spec.out}/{FOLDS} is missing or damaged. Restore it.")
-        return np.array(folds)
+        return [np.array(subjects) for subjects in folds]
 
-    def create(self, dataset: Dataset, folds: Array, weights: dict[str, Pretrained]) -> None:
+    def create(self, dataset: Dataset, folds: list[Array], weights: dict[str, Pretrained]) -> None:
         for own in weights.values():
-            if own.digest:
+            if own.has_file:
                 self.store.upload(_staged(own), Path(own.location))
-        table = {"id": dataset.ids.tolist(), "fold": folds.tolist()}
+        table = {"id": dataset.ids.tolist(), "validation": [fold.tolist() for fold in folds]}
         self.store.write(FOLDS, json.dumps(table).encode())
         self.save()
 
@@ -85,7 +115,8 @@ class Run(BaseModel):
     def resumed(self, spec: Spec, dataset: Dataset) -> "Run":
         """This run under a new command, which may change only where and how long it runs."""
         before, now = self.spec.identity(), spec.identity()
-        before["folds"], now["folds"] = self.folds, spec.folds or self.folds
+        before["folds"] = self.folds // self.spec.repeats
+        now["folds"] = spec.folds or before["folds"]
         before["data"], now["data"] = self.fingerprint[:12], dataset.fingerprint[:12]
         changes = [
             f"{name} was {before.get(name, 'not set')} and is now {now.get(name, 'not set')}"

@@ -4,10 +4,10 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from cbmtune.cbm.config import Config
 from cbmtune.cluster.connect import Cluster
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.tuning.boards import write_board
+from cbmtune.tuning.grid import Grid
 from cbmtune.tuning.hardware import Allocation
 from cbmtune.tuning.ledger import Fit, Ledger, Proposal
 from cbmtune.tuning.planner import Planner
@@ -36,17 +36,20 @@ class Search:
     def __init__(self, run: Run, started: float) -> None:
         self.run, self.ledger = run, Ledger(run.store)
         self.deadline = started + 3600 * (run.spec.hours or float("inf"))
-        self.standings, space = read_standings(run, retry=True), run.space()
+        self.standings = read_standings(run, retry=True)
         self.planner = Planner(self.standings)
         for standing in self.standings.all.values():
             self.planner.note(standing)
-        self.proposer = Proposer(run.spec, space, self.standings.all.values())
+        earlier, grid = self.standings.all.values(), run.spec.sampler == "grid"
+        self.proposer = (
+            Grid(run.spaces, earlier) if grid else Proposer(run.spec, run.spaces[""], earlier)
+        )
         self._number = 1 + max((s.proposal.number for s in self.standings.all.values()), default=-1)
-        self._tasks_each = 1 if space.listed("finetune") == ("none",) else run.folds
+        self._tasks_each = 1 if run.listed("finetune") == ("none",) else run.folds
         self.allocation = Allocation(run.spec.resources, max(1, self.left * self._tasks_each))
         self._lost: Counter[str] = Counter()
-        while self.proposer.grid and self._propose():
-            pass
+        if grid:
+            self._propose()
 
     @property
     def left(self) -> int:
@@ -123,9 +126,9 @@ class Search:
             write_board(self.run.store, standing)
 
     def _propose(self) -> bool:
-        configs: list[Config] = self.proposer.propose()
-        for config in configs:
-            proposal = Proposal(number=self._number, config=config)
+        configs = self.proposer.propose()
+        for row, config in configs:
+            proposal = Proposal(number=self._number, config=config, row=row)
             self._number += 1
             self.ledger.propose(proposal)
             self._changed(self.standings.propose(proposal))

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cbmtune.cbm.config import SETTINGS, Config, Settings, Value, is_read, paper_value
+from cbmtune.cbm.config import SETTINGS, Config, is_read, paper_value
+from cbmtune.cbm.recipes import Settings, Value, recipe_of
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 
@@ -87,7 +88,7 @@ class Space:
 
     def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any], classes: int) -> None:
         self.dimensions = {n: parse_dimension(n, w) for n, w in {**defaults, **given}.items()}
-        self.given, self.classes = frozenset(given), classes
+        self.given, self.defaults, self.classes = frozenset(given), frozenset(defaults), classes
 
     def listed(self, name: str) -> tuple[Any, ...]:
         """The values, in rising order, of a setting that cannot be a range."""
@@ -95,10 +96,17 @@ class Space:
         assert isinstance(dimension, Choice)
         return tuple(sorted(dimension.values))
 
+    def is_models_own(self, name: str, earlier: Settings) -> bool:
+        """Whether a setting is searched as the model's own default space says."""
+        searched = "model" in self.defaults and name != "model" and name not in self.given
+        return searched and name in recipe_of(str(earlier["model"])).search
+
     def dimension(self, name: str, earlier: Settings) -> Dimension:
         if name == "epochs":  # Not sampled: every fit trains to the largest count.
             return Choice(self.listed(name)[-1:])
         paper = paper_value(name, earlier, self.classes)
+        if self.is_models_own(name, earlier):
+            return parse_dimension(name, recipe_of(str(earlier["model"])).search[name])
         if name not in self.dimensions or (
             name == "gamma" and name not in self.given and not paper
         ):

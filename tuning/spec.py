@@ -2,25 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from cbmtune.cbm.config import SETTINGS
-from cbmtune.cbm.metrics import METRICS
+from cbmtune.cbm.scoring import GOALS
 from cbmtune.cluster.documents import parse_yaml, validate
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage import open_store
-from cbmtune.datasets.dataset import BUILTIN
-from cbmtune.tuning.space import parse_dimension
+from cbmtune.datasets.dataset import BUILTIN, Dataset, open_dataset
+from cbmtune.datasets.shifts import Shift, shifted
+from cbmtune.tuning.presets import PRESETS
+from cbmtune.tuning.space import Space, parse_dimension
 
 MAY_CHANGE = {"data", "out", "trials", "hours", "resources"}
 """On resuming. The data may move, but its fingerprint must stay."""
 
 
 def _known_metric(name: str) -> str:
-    if name not in METRICS:
-        raise ValueError(f"there is no metric '{name}'. {nearest(name, METRICS)}")
+    if name not in GOALS:
+        raise ValueError(f"there is no metric '{name}'. {nearest(name, GOALS)}")
     return name
 
 
@@ -47,15 +49,34 @@ class Spec(_Strict):
     trials: int | None = Field(None, ge=1, le=100_000)
     hours: float | None = Field(None, gt=0)
     folds: int | None = Field(None, ge=2, le=100)
+    repeats: int = Field(1, ge=1, le=100)
+    holdout: float | None = Field(None, ge=0.05, le=0.5)
     seed: int = Field(0, ge=0, lt=2**31)
     metric: Annotated[str, AfterValidator(_known_metric)] = "auroc"
     concept_weight: float = Field(0.25, ge=0)
+    interventions: bool = False
     sampler: Literal["tpe", "gp", "random", "grid"] = "tpe"
     prune: bool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     checkpoint_seconds: float = Field(120, gt=0)
     resources: Resources = Resources()
     space: Annotated[dict[str, Any], AfterValidator(_plain_space)] = {}
+    rows: dict[str, Annotated[dict[str, Any], AfterValidator(_plain_space)]] = {}
+    shift: Shift = Shift()
+
+    @model_validator(mode="after")
+    def _rows_are_a_grid(self) -> Self:
+        if self.rows and self.sampler != "grid":
+            raise ValueError("`rows` are run as they are, so they need `sampler: grid`.")
+        return self
+
+    def spaces(self, defaults: Mapping[str, Any], classes: int) -> dict[str, Space]:
+        """One for each row, in which `space` overrides the row; with no rows, one with no name."""
+        rows = self.rows or {"": {}}
+        return {name: Space(row | self.space, defaults, classes) for name, row in rows.items()}
+
+    def dataset(self) -> Dataset:
+        return shifted(open_dataset(self.data), self.shift, self.seed)
 
     @property
     def budget(self) -> int:
@@ -95,10 +116,14 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
 
 def load_spec(source: str | Path | Mapping[str, Any] | None, overrides: Mapping[str, Any]) -> Spec:
     """An override's key may be dotted, and a mapping adds to the section that it names."""
+    if isinstance(source, str) and not Path(source).suffix and not Path(source).is_file():
+        if source not in PRESETS:
+            raise UserError(f"There is no file or preset '{source}'. {nearest(source, PRESETS)}")
+        source = PRESETS[source]
     document = dict(source) if isinstance(source, Mapping) else read_yaml(source) if source else {}
     for key, value in overrides.items():
         section, _, name = key.partition(".")
-        if name or (section in ("space", "resources") and isinstance(value, Mapping)):
+        if name or (section in ("space", "resources", "shift") and isinstance(value, Mapping)):
             earlier = document.get(section) or {}
             added = {name: value} if name else dict(value)
             value = earlier | added if isinstance(earlier, dict) else added

@@ -47,6 +47,10 @@ class Standing:
             return "complete"
         return "pruned" if self.proposal.raced_out else "running"
 
+    @property
+    def ranks(self) -> bool:
+        return self.status == "complete" and self.config.recipe.competes
+
     @cached_property
     def scored(self) -> tuple[int, ...]:
         """The epochs at which all its finished folds have a score."""
@@ -81,7 +85,7 @@ class Standing:
 
 class Standings:
     def __init__(self, run: Run) -> None:
-        self.run, self.listed = run, run.space().listed("epochs")
+        self.run = run
         self.all: dict[str, Standing] = {}
         self.open: dict[str, Standing] = {}
         self.leaders: list[Standing] = []
@@ -107,8 +111,10 @@ class Standings:
         return [new for old, new in zip(before, after, strict=True) if old.status == "running"]
 
     def ranked(self) -> list[Standing]:
-        """Complete configurations, best first. Partial means follow, in the order proposed."""
-        return sorted(self.all.values(), key=lambda s: (STATUSES.index(s.status), *_rank(s)))
+        """Those that rank, best first. References follow, and then partial means."""
+        return sorted(
+            self.all.values(), key=lambda s: (not s.ranks, STATUSES.index(s.status), *_rank(s))
+        )
 
     def count(self, status: Status) -> int:
         return sum(standing.status == status for standing in self.all.values())
@@ -117,13 +123,15 @@ class Standings:
         entries = [self.fits[key] for key in (*below, *keys) if key in self.fits]
         cause = next((f"fold {fit.fold}: {fit.cause}" for fit in entries if fit.cause), "")
         fits = tuple(fit for fit in entries if fit.stage != "concepts" and not fit.cause)
-        standing = Standing(proposal, keys, tuple(below), self.listed, fits, cause)
+        listed = self.run.spaces[proposal.row].listed("epochs")
+        listed = (1,) if proposal.config.recipe.solver else listed
+        standing = Standing(proposal, keys, tuple(below), listed, fits, cause)
         self.all[proposal.id] = standing
         if standing.status == "running":
             self.open[proposal.id] = standing
         else:
             self.open.pop(proposal.id, None)
-        if standing.status == "complete":
+        if standing.ranks:
             others = [leader for leader in self.leaders if leader.proposal.id != proposal.id]
             self.leaders = sorted([*others, standing], key=_rank)[:LEADERS]
         return standing

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from cbmtune.cbm.config import Value
+from cbmtune.cbm.recipes import Value
 from cbmtune.cluster.documents import parse_yaml, validate
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage import Store, open_store
@@ -51,6 +51,7 @@ class Best(BaseModel):
     data: str
     fingerprint: str | None = None
     seed: int = Field(0, ge=0)
+    shift: dict[str, Value] = {}
     settings: dict[str, Value] = {}
 
 
@@ -76,7 +77,7 @@ def best(run: str | Path) -> Best:
     """The winning configuration so far."""
     store = open_store(run)
     if not store.exists(BEST) and store.exists(SUMMARY):
-        raise UserError(f"No configuration of {store.uri} is complete. See `cbm-tune status`.")
+        raise UserError(f"No concept model of {store.uri} is complete. See `cbm-tune status`.")
     source = f"{store.uri}/{BEST}"
     return validate(Best, parse_yaml(_read(store, BEST), source), source)
 

@@ -31,7 +31,7 @@ class _Job(BaseModel):
 @contextmanager
 def warm_cache(checked: Checked) -> Iterator[None]:
     """Prepare what the space's first configuration reads, unless another cluster will train."""
-    spec, config = checked.spec, Config.model_validate(next(checked.space.points()))
+    spec, config = checked.spec, checked.first
     if os.environ.get("RAY_ADDRESS") or config.encoder == TINY:
         yield
         return

@@ -8,7 +8,6 @@ from cbmtune.cbm.feed import Inputs
 from cbmtune.cbm.scoring import Scorer
 from cbmtune.cbm.stack import default_device
 from cbmtune.cluster.errors import StorageError, UserError
-from cbmtune.datasets.dataset import open_dataset
 from cbmtune.tuning.fitting import Fitting
 from cbmtune.tuning.ledger import Fit, Ledger
 from cbmtune.tuning.run import Run
@@ -61,11 +60,7 @@ def _attempt(task: Task, device: torch.device) -> Outcome:
 def _data(run: Run, device: torch.device) -> tuple[Inputs, Scorer]:
     key = run.spec.data, run.fingerprint, run.folds_digest, run.precision, device
     if key not in _warm:
-        dataset = open_dataset(run.spec.data)
-        if dataset.fingerprint != run.fingerprint:
-            raise StorageError(
-                f"{dataset.uri} was replaced during the sweep. Restore it to resume."
-            )
+        dataset = run.dataset()
         _warm.clear()
         _warm[key] = Inputs(dataset, run.precision, device), Scorer(dataset, run.read_folds())
     return _warm[key]

@@ -4,7 +4,7 @@ import torch
 
 from cbmtune.cbm import convolutions
 from cbmtune.cbm.convolutions import SmallMapConvolution
-from cbmtune.cbm.optimiser import Adam, Pace
+from cbmtune.cbm.optimiser import Optimiser, Pace
 from cbmtune.cbm.pretrained import Pretrained
 
 SHAPES = [(length, 1) for length in (1, 2, 3, 4, 7, 8, 14, 28)] + [(1, 2), (2, 2), (3, 2), (4, 2)]
@@ -20,7 +20,7 @@ def test_it_equals_the_library_through_a_training_step(length, stride, count):
         maps.grad, out = None, layer(maps)
         out.sin().mean().backward()
         found.append([out, maps.grad, layer.weight.grad, layer.weight])
-        optimiser = Adam([layer.weight])
+        optimiser = Optimiser([layer.weight])
         optimiser.begin([Pace(0.01, 1.0, 0, 1)], 0)
         optimiser.step(0)
     for ours, theirs in zip(*found, strict=True):

@@ -69,7 +69,7 @@ def rows(*values):
 
 def test_mvcbm_loss_by_hand():
     # Every concept and class 1 has probability 3/4. Subjects weigh 2/3, 2/3, 2/3 and 2.
-    out = Outputs(rows(LOG3, LOG3), rows(1.0), classes=rows(0.0, LOG3))
+    out = Outputs(rows(LOG3, LOG3), shared=rows(1.0), classes=rows(0.0, LOG3).log_softmax(-1))
     concepts = [(1, 1), (0, 1), (NAN, 1), (0, 1)]
     hit, miss = -math.log(3 / 4), -math.log(1 / 4)
     target = (3 * 2 / 3 * miss + 2 * hit) / 4
@@ -79,7 +79,12 @@ def test_mvcbm_loss_by_hand():
     joint = loss_of(Config(alpha=0.3), "joint", out, concepts, kinds, True)
     assert joint == pytest.approx(target + 0.3 * (varied + constant))
     lower = loss_of(
-        Config(alpha=0.3), "concepts", Outputs(out.concepts, out.shared), concepts, kinds, True
+        Config(alpha=0.3),
+        "concepts",
+        Outputs(out.concepts, shared=out.shared),
+        concepts,
+        kinds,
+        True,
     )
     assert lower == pytest.approx(varied + constant)
     upper = loss_of(
@@ -90,7 +95,8 @@ def test_mvcbm_loss_by_hand():
 
 def test_coop_loss_by_hand():
     shared = torch.tensor([[(1.0, 0), (1, 0), (0, 1), (1, 1), (5, -3)]])
-    out = Outputs(rows(0.0, 0.0), shared, rows(0.0, LOG3), rows(0.0, 0.0))
+    heads = {"auxiliary": rows(0.0, LOG3).log_softmax(-1), "classes": rows(-LOG2, -LOG2)}
+    out = Outputs(rows(0.0, 0.0), shared=shared, **heads)
     config = Config(model="coop", alpha=0.1, beta=0.2, gamma=0.3)
     auxiliary = -(3 * math.log(1 / 4) + math.log(3 / 4)) / 4
     loss = loss_of(config, "joint", out, [(1, 0), (1, 1), (0, 1), (0, 1)], ["binary"] * 2, False)
@@ -98,6 +104,6 @@ def test_coop_loss_by_hand():
 
 
 def test_a_continuous_concept_has_squared_error_and_neither_weights_nor_col():
-    out = Outputs(rows(0.5), torch.randn(1, 5, 3))
+    out = Outputs(rows(0.5), shared=torch.randn(1, 5, 3))
     loss = loss_of(Config(gamma=1), "concepts", out, [[0], [1], [0], [1]], ["continuous"], True)
     assert loss == pytest.approx((1.5**2 + 0.5**2) / 2)

@@ -61,12 +61,23 @@ def test_concept_auroc_masks_blanks_and_averages_within_a_concept(digits):
         metrics.roc_auc_score(t[t == t], s[t == t]) for t, s in zip(truth.T, own.T, strict=True)
     ]
     expected = np.mean([np.mean(each[columns]) for columns in digits.schema.slices])
-    measured = Scorer(digits, folds).measure(1, Prediction(np.full((len(own), 2), 0.5), own))
+    measured = Scorer(digits, [np.flatnonzero(folds == fold) for fold in (0, 1)]).measure(
+        1, Prediction(np.full((len(own), 2), 0.5), own)
+    )
     assert measured[CONCEPT_AUROC].value == pytest.approx(expected)
+    for name, oracle in (
+        ("aupr", metrics.average_precision_score),
+        ("accuracy", lambda t, s: np.mean(t == (s > 0.5))),
+    ):
+        each = [oracle(t[t == t], s[t == t]) for t, s in zip(truth.T, own.T, strict=True)]
+        mean = np.mean([np.mean(each[columns]) for columns in digits.schema.slices])
+        assert measured[f"concept_{name}"].value == pytest.approx(mean)
     assert objective(measured, "auroc", 0.25).value == pytest.approx(0.5 + 0.25 * expected)
     assert objective(measured, "log_loss", 0).value == pytest.approx(-np.log(2))
 
 
 def test_a_concept_counts_only_if_every_fold_has_both_values(digits):
     folds = (digits.concepts[:, 0] == 1).astype(int)
-    assert Scorer(digits, folds).columns.tolist() == list(range(1, digits.concepts.shape[1]))
+    assert Scorer(
+        digits, [np.flatnonzero(folds == fold) for fold in (0, 1)]
+    ).columns.tolist() == list(range(1, digits.concepts.shape[1]))

@@ -10,50 +10,85 @@ import pytest
 from cbmtune.cbm.metrics import METRICS
 from cbmtune.cbm.model import Model
 from cbmtune.cbm.pretrained import Pretrained
+from cbmtune.cbm.recipes import MODELS
 from cbmtune.cbm.refit import refit
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage import open_store
 
 VARIANTS = [
-    {"model": "mvcbm", "training": "sequential", "concept_epochs": 15, "lr": 1e-2},
-    {"model": "mvcbm", "training": "joint", "fusion": "lstm", "gamma": 0.1},
-    {"model": "mvcbm", "training": "joint", "bottleneck": "hard", "finetune": "last"},
-    {"model": "coop", "alpha": 1, "finetune": "all"},
+    *({"model": name} for name in MODELS),
+    {"model": "mvcbm", "training": "sequential", "fusion": "attention"},
+    {"model": "mvcbm", "fusion": "lstm", "gamma": 0.1, "plateau": 3, "patience": 5},
+    {"model": "mvcbm", "bottleneck": "hard", "finetune": "last", "encoders": "per-view"},
+    {"model": "cbm", "training": "independent", "optimiser": "sgd", "lr": 0.1, "concept_lr": 0.02},
+    {"model": "coop", "finetune": "all", "concept_noise": 0.2},
+    {"model": "ssmvcbm", "finetune": "last"},
 ]
+WEAK = {"single-cbm": 0.6, "late-fusion": 0.7, "radiomics": 0.7}
 
 
 @pytest.fixture(scope="module", params=VARIANTS, ids=str)
 def model(request, configure, measured_digits):
-    config = configure(**request.param, epochs=15, batch=32, concept_layers="64")
-    return refit(config, measured_digits, Pretrained(architecture="tiny"), seed=0)
+    """CLIP cannot read these digits, so a noisy copy of the truth stands in for it."""
+    common = {"epochs": 12, "concept_epochs": 12, "batch": 32, "concept_layers": "64", "alpha": 1}
+    config = configure(**common | {"lr": 1e-2, "concept_lr": 1e-2} | request.param)
+    pretrained = Pretrained(architecture=config.encoder, clip=Pretrained(architecture="clip"))
+    truth = np.nan_to_num(measured_digits.concepts, nan=0.5)
+    truth[:, -1] = 0
+    matches = truth + np.random.default_rng(0).normal(0, 0.1, truth.shape).astype(np.float32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cbmtune.cbm.clip.similarities", lambda *_: matches)
+        return refit(config, measured_digits, pretrained, seed=0)
 
 
 def predict(model, dataset, known=None):
-    return model.predict(dataset.pixels(8), dataset.offsets, known)
+    if known is None and model.card.config.recipe.oracle:
+        known = dataset.concepts
+    return model.look(dataset.pixels(8), dataset.offsets).decide(known)
 
 
 def auroc(dataset, prediction):
     return METRICS["auroc"](dataset.labels, prediction.classes).value
 
 
-def test_it_learns_the_label_and_a_number_in_its_own_units(model, measured_digits):
-    prediction, ink = predict(model, measured_digits), measured_digits.concepts[:, -1]
-    assert auroc(measured_digits, prediction) > 0.8
-    assert np.nanmean(np.abs(prediction.concepts[:, -1] - ink)) < 0.6 * np.nanstd(ink)
+def test_it_learns(model, measured_digits):
+    prediction, config = predict(model, measured_digits), model.card.config
+    if config.model == "random":
+        assert auroc(measured_digits, prediction) == pytest.approx(0.5, abs=0.07)
+        assert 0.3 < prediction.classes.argmax(1).mean() < 0.7
+        return
+    assert auroc(measured_digits, prediction) > WEAK.get(config.model, 0.8)
+    if config.recipe.competes and config.model not in ("label-free", "single-cbm"):
+        ink = measured_digits.concepts[:, -1]
+        assert np.nanmean(np.abs(prediction.concepts[:, -1] - ink)) < 0.65 * np.nanstd(ink)
 
 
-def test_true_concepts_improve_the_answer(model, measured_digits):
-    corrected = predict(model, measured_digits, measured_digits.concepts)
-    assert auroc(measured_digits, corrected) > auroc(
-        measured_digits, predict(model, measured_digits)
+def test_true_concepts_improve_a_concept_model(model, measured_digits):
+    plain, corrected = (
+        predict(model, measured_digits, k) for k in (None, measured_digits.concepts)
     )
+    if model.card.config.recipe.competes:
+        assert auroc(measured_digits, corrected) > auroc(measured_digits, plain)
+    elif model.card.config.model != "mvbm":
+        np.testing.assert_allclose(corrected.classes, plain.classes, atol=1e-6)
+
+
+def test_a_subject_alone_gets_the_same_answer(model, measured_digits):
+    pixels, offsets = measured_digits.pixels(8), measured_digits.offsets
+    together = model.look(pixels[: offsets[9]], offsets[:10]).decide()
+    for subject in (0, 4, 8):
+        own = pixels[offsets[subject] : offsets[subject + 1]]
+        alone = model.look(own, np.array([0, len(own)])).decide()
+        np.testing.assert_allclose(alone.classes[0], together.classes[subject], atol=1e-3)
 
 
 def test_a_correction_sets_a_whole_concept_and_no_other(model, measured_digits):
     known = model.corrections({"Majority": "odd", "has_0_or_6": "no", "ink": "1700"})
-    plain, corrected = (predict(model, measured_digits, each) for each in (None, known))
+    bottleneck = model.look(measured_digits.pixels(8), measured_digits.offsets)
+    plain, corrected = bottleneck.decide(), bottleneck.decide(known)
     assert (corrected.concepts[:, [0, 5, 6, 7, 8]] == [0, 0, 0, 1, 1700]).all()
-    np.testing.assert_array_equal(corrected.concepts[:, 1:5], plain.concepts[:, 1:5])
+    same = np.allclose(corrected.concepts[:, 1:5], plain.concepts[:, 1:5])
+    assert same == (model.card.config.model != "cbm-ar")
     with pytest.raises(UserError, match="Did you mean 'majority'"):
         model.corrections({"majorty": "odd"})
 

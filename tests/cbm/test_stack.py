@@ -1,6 +1,7 @@
 """Every shortcut of the training loop gives what the plain path gives."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from cbmtune.cbm import feed
 from cbmtune.cbm.batches import Member, epoch_order
 from cbmtune.cbm.fusion import Lstm, Mean
 from cbmtune.cbm.metrics import METRICS
-from cbmtune.cbm.optimiser import Adam, Pace
+from cbmtune.cbm.optimiser import Optimiser, Pace
+from cbmtune.cbm.patience import Patience, inner_split
 
 HELD_OUT = np.arange(500, 600)
 KINDS = [
@@ -18,6 +20,9 @@ KINDS = [
     {"model": "coop", "fusion": "lstm", "augment": "paper"},
     {"model": "mvcbm", "training": "joint", "gamma": 0.5},
     {"model": "mvcbm", "training": "sequential", "fusion": "lstm"},
+    {"model": "cem", "fusion": "attention", "optimiser": "sgd"},
+    {"model": "cbm-ar", "plateau": 1, "patience": 2},
+    {"model": "ssmvcbm", "concept_noise": 0.3},
 ]
 TRAINED = [{"finetune": "last", "augment": "flips"}, {"finetune": "all", "augment": "paper"}]
 
@@ -103,7 +108,9 @@ def test_nothing_is_learnt_from_other_subjects(stack_of, configure, measured_dig
     labels, concepts = measured_digits.labels.copy(), measured_digits.concepts.copy()
     labels[64:], concepts[64:] = 1, 1
     altered = replace(measured_digits, labels=labels, concepts=concepts)
-    stacks = [stack_of((configure(gamma=1), 64), dataset=d) for d in (measured_digits, altered)]
+    stacks = [
+        stack_of((configure(gamma=1, plateau=1), 64), dataset=d) for d in (measured_digits, altered)
+    ]
     for stack in stacks:
         stack.train(2)
     np.testing.assert_array_equal(*map(answers, stacks))
@@ -130,17 +137,21 @@ def test_fusions_equal_the_plain_ones():
         torch.testing.assert_close(Mean()(views, present)[0, subject], own.mean(0))
 
 
-def test_the_optimiser_is_adam_for_each_member():
+@pytest.mark.parametrize(
+    ("kind", "theirs"),
+    [("adam", torch.optim.Adam), ("sgd", partial(torch.optim.SGD, momentum=0.9))],
+)
+def test_the_optimiser_is_torchs_for_each_member(kind, theirs):
     stacked = torch.randn(2, 5, requires_grad=True)
     apart = [row.detach().clone().requires_grad_() for row in stacked]
     paces = [Pace(0.1, 0.0, 0, 4), Pace(0.01, 0.3, 0, 2)]
-    ours = Adam([stacked])
+    ours = Optimiser([stacked], kind)
     ours.begin(paces, 0)
     for step in range(4):
         stacked.sin().sum().backward()
         ours.step(step)
     for row, own, pace in zip(stacked, apart, paces, strict=True):
-        plain = torch.optim.Adam([own], pace.rate, weight_decay=pace.weight_decay)
+        plain = theirs([own], pace.rate, weight_decay=pace.weight_decay)
         for _ in range(pace.steps):
             plain.zero_grad()
             own.sin().sum().backward()
@@ -179,7 +190,7 @@ def test_a_gpu_gives_what_a_cpu_gives(stack_of, configure, monkeypatch, kind, re
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [*KINDS, *TRAINED], ids=str)
+@pytest.mark.parametrize("kind", [*KINDS[:4], *TRAINED], ids=str)
 def test_an_epoch_never_waits_for_the_gpu(stack_of, configure, kind):
     stack = stack_of((configure(**kind), 64), device="cuda", precision="bfloat16")
     stack.train(1)
@@ -194,3 +205,48 @@ def test_an_epoch_never_waits_for_the_gpu(stack_of, configure, kind):
 def test_reading_ahead_keeps_the_order():
     streaming = feed.Feed(np.zeros((1, 1)), np.arange(2), torch.device("meta"))
     assert list(streaming.ahead(range(1, 6))) == [1, 2, 3, 4, 5]
+
+
+def test_a_plateau_cuts_the_rate_and_patience_runs_out_for_good():
+    patience, factors = Patience(2, plateau=2, patience=3), []
+    for epoch, loss in enumerate([5.0, 4, 4, 4, 4, 1]):
+        patience.note(torch.tensor([loss, -epoch]))
+        factors.append(patience.factors())
+    assert [first for first, _ in factors] == pytest.approx([1, 1, 1, 0.1, 0, 0])
+    assert all(second == 1 for _, second in factors)
+
+
+def test_the_inner_split_keeps_groups_whole(configure):
+    trained, watched = inner_split(
+        Member(configure(), np.arange(20, 100), (0,)), np.arange(100) // 2
+    )
+    assert (len(trained.subjects), len(watched.subjects)) == (72, 8)
+    assert set(trained.subjects // 2).isdisjoint(watched.subjects // 2)
+
+
+@pytest.mark.parametrize("finetune", ["none", "all"])
+def test_a_model_that_stopped_early_stays_as_it_is(stack_of, configure, finetune):
+    stack = stack_of((configure(patience=1, lr=0.1, finetune=finetune), 40))
+    stack.train(15)
+    stopped = answers(stack)
+    stack.train(17)
+    np.testing.assert_array_equal(answers(stack), stopped)
+
+
+def test_the_side_branch_does_not_move_the_concepts(stack_of, configure):
+    stacks = [
+        stack_of((configure(model=m, training="sequential"), 64)) for m in ("ssmvcbm", "mvcbm")
+    ]
+    for stack in stacks:
+        stack.train(2)
+    np.testing.assert_allclose(*map(answers, stacks), atol=1e-6)
+
+
+def test_an_adversary_keeps_the_concepts_out_of_the_free_values(stack_of, configure):
+    explained = []
+    for strength in (0, 30):
+        stack = stack_of((configure(model="ssmvcbm", adversary=strength), 500))
+        stack.train(12)
+        [logits] = stack.predict([np.arange(600)])
+        explained.append(np.mean(np.corrcoef(logits.side.T, logits.concepts.T)[:5, 5:] ** 2))
+    assert explained[1] < explained[0]

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from cbmtune.cbm.metrics import METRICS
-from cbmtune.tuning.correction import FoldScores, corrected_score, draw_counts
+from cbmtune.tuning.correction import FoldScores, corrected_score, draw_counts, fold_counts
 from cbmtune.tuning.pruning import RACING
 
 LABELS = np.arange(50) % 2
+COUNTS = list(fold_counts(np.arange(200), np.split(np.arange(200), 4), seed=0))
 
 
 def candidates(random, skills):
@@ -15,10 +16,14 @@ def candidates(random, skills):
     return np.stack([1 - p, p], -1)
 
 
+def estimate_of(scores):
+    return corrected_score(FoldScores(c, s, s) for c, s in zip(COUNTS, scores, strict=True))
+
+
 def correct(probabilities, metric="auroc"):
     scores = [METRICS[metric](LABELS, fold) for fold in probabilities]
     raw = np.mean([score.value for score in scores], 0).max()
-    return raw, corrected_score([FoldScores(np.arange(50), s, s) for s in scores], seed=0)
+    return raw, estimate_of(scores)
 
 
 def test_it_takes_the_luck_out_of_guessing():
@@ -42,7 +47,7 @@ def test_it_takes_out_the_luck_that_racing_selects():
             own[min(behind, default=4) :] = np.nan
             leader = own if own.mean() > leader.mean() else leader
         raced = [score._replace(value=v) for score, v in zip(scores, values, strict=True)]
-        estimate = corrected_score([FoldScores(np.arange(50), s, s) for s in raced], seed=0)
+        estimate = estimate_of(raced)
         errors.append([leader.mean() - 0.5, estimate.value - 0.5])
     raw, corrected = np.mean(errors, 0)
     assert raw > 0.05
@@ -82,3 +87,8 @@ def test_groups_are_drawn_whole():
     assert (counts[:, 0] == counts[:, 2]).all()
     assert (counts[:, [0, 1, 3]].sum(1) == 3).all()
     assert (counts[:, 0] != counts[:, 1]).any()
+
+
+def test_folds_that_overlap_agree_on_who_was_drawn():
+    first, second = fold_counts(np.arange(9), [np.array([0, 1, 2]), np.array([2, 5, 6])], seed=0)
+    assert (first[:, 2] == second[:, 0]).all()

@@ -173,10 +173,10 @@ def test_a_failed_fold_fails_its_configuration(local, monkeypatch):
     """The failure hits the configuration that would win, after two good folds."""
     measure = Scorer.measure
 
-    def faulty(self, fold, prediction):
+    def faulty(self, fold, *rest):
         if fold == 2 and local.tasks[-1].orders[0].config.lr == 1e-2:
             raise RuntimeError("bad\nfold")
-        return measure(self, fold, prediction)
+        return measure(self, fold, *rest)
 
     space = {"finetune": "last", "lr": [1e-6, 1e-2]}
     with monkeypatch.context() as patch:

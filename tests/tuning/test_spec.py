@@ -5,7 +5,7 @@ import pytest
 
 from cbmtune.cbm.config import SETTINGS
 from cbmtune.cluster.errors import UserError
-from cbmtune.tuning.proposer import grid_points
+from cbmtune.tuning.grid import grid_points
 from cbmtune.tuning.space import Space
 from cbmtune.tuning.spec import Resources, Spec, load_spec, parse_overrides
 
@@ -57,7 +57,7 @@ def test_a_setting_that_is_not_read_does_not_multiply_a_grid():
     given |= {"alpha": [1, 2], "concept_lr": [0.1, 0.2, 0.3], "lambda": [1, 2], "epochs": [1, 5]}
     points = grid_points(Space(given, {}, 2))
     assert len(points) == 3 + 2 + 2 * 2 * 2
-    assert {point["epochs"] for point in points} == {5}
+    assert {point.epochs for point in points} == {5}
     with pytest.raises(UserError, match="grid needs a list"):
         grid_points(Space({"lr": {"log": [0.1, 1]}}, {}, 2))
 

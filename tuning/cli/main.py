@@ -20,6 +20,7 @@ _COMMANDS = {
     "train": models.train_command,
     "predict": models.predict_command,
     "evaluate": models.evaluate_command,
+    "interventions": models.interventions_command,
     "cluster": cluster_command,
 }
 

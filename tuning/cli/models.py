@@ -3,10 +3,14 @@
 import json
 import shlex
 from dataclasses import asdict
+from typing import Any
 
 import click
 
 from cbmtune.cluster.errors import UserError
+
+_TRUST = click.option("--trust", is_flag=True, help="Let it import the user's code that it names.")
+_SPLIT = click.option("--split", help="Default: the test split, or all subjects if there is none.")
 
 
 @click.command()
@@ -14,16 +18,19 @@ from cbmtune.cluster.errors import UserError
 @click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--out", required=True, help="Folder or s3:// URI for the model.")
 @click.option("--overwrite", is_flag=True, help="Replace a model that is there.")
-def train_command(source: str, words: tuple[str, ...], out: str, overwrite: bool) -> None:
+@_TRUST
+def train_command(
+    source: str, words: tuple[str, ...], out: str, overwrite: bool, trust: bool
+) -> None:
     """Refit a run's winner, or a YAML configuration, on all development subjects."""
     from cbmtune.cluster.paths import resolve_output
     from cbmtune.tuning.spec import parse_overrides
     from cbmtune.tuning.training import train
 
     overrides = parse_overrides(words)
-    if misplaced := overrides.keys() & {"source", "out", "overwrite"}:
+    if misplaced := overrides.keys() & {"source", "out", "overwrite", "trust"}:
         raise UserError(f"'{misplaced.pop()}' is not a setting. See `cbm-tune train --help`.")
-    model = train(source, out, overwrite, **overrides)
+    model = train(source, out, overwrite, trust, **overrides)
     place = resolve_output(out)
     mask = " --mask MASK" if model.card.preparation.cut else ""
     click.echo(
@@ -40,6 +47,7 @@ def train_command(source: str, words: tuple[str, ...], out: str, overwrite: bool
 @click.option("--data", help="Predict for every subject of this data set.")
 @click.option("--split", default="all", show_default=True, help="Which split of --data.")
 @click.option("--out", metavar="FILE.csv", help="Where the rows for --data go.")
+@_TRUST
 def predict_command(
     model: str,
     images: tuple[str, ...],
@@ -49,6 +57,7 @@ def predict_command(
     data: str | None,
     split: str,
     out: str | None,
+    trust: bool,
 ) -> None:
     """Predict for one subject's views, or for a whole data set."""
     if bool(images) == bool(data) or bool(data) != bool(out):
@@ -64,22 +73,54 @@ def predict_command(
     from cbmtune.tuning.predicting import predict, predict_data
 
     if data and out:
-        rows = predict_data(model, data, split, corrections)
+        rows = predict_data(model, data, split, corrections, trust)
         folder, _, name = resolve_output(out).rpartition("/")
         open_store(f"{folder}/").write(name, to_csv(rows, list(rows[0])))
         click.echo(f"Predictions for {len(rows)} subjects are in {folder}/{name}")
     else:
-        answer = predict(model, images, corrections, masks)
+        answer = predict(model, images, corrections, masks, trust)
         click.echo(json.dumps(asdict(answer), indent=2) if as_json else describe_answer(answer))
 
 
 @click.command()
 @click.argument("model")
+@click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--data", required=True, help="An imported data set.")
-@click.option("--split", help="Default: the test split, or all subjects if there is none.")
-def evaluate_command(model: str, data: str, split: str | None) -> None:
-    """Score a model on subjects that it has not seen."""
-    from cbmtune.tuning.cli.display import describe_evaluation
-    from cbmtune.tuning.predicting import evaluate
+@_SPLIT
+@click.option("--hard", is_flag=True, help="Round the predicted concepts to 0 or 1.")
+@click.option("--impurity", is_flag=True, help="Add the oracle impurity score.")
+@_TRUST
+def evaluate_command(model: str, words: tuple[str, ...], **options: Any) -> None:
+    """Score a model on subjects that it has not seen.
 
-    click.echo(describe_evaluation(evaluate(model, data, split)))
+    KEY=VALUE shifts the data, as in corruption=fog severity=3, background=0.3, or attribute=NAME
+    agreement=0.5.
+    """
+    from cbmtune.cluster.documents import validate
+    from cbmtune.datasets.shifts import Shift
+    from cbmtune.tuning.spec import parse_overrides
+
+    shift = validate(Shift, parse_overrides(words), "evaluate")
+
+    from cbmtune.tuning.cli.display import describe_evaluation
+    from cbmtune.tuning.evaluating import evaluate
+
+    click.echo(describe_evaluation(evaluate(model, **options, **shift.model_dump())))
+
+
+@click.command()
+@click.argument("source", metavar="RUN|MODEL")
+@click.option("--data", help="For a model: the data set to correct it on.")
+@_SPLIT
+@click.option("--metric", default="auroc", show_default=True)
+@click.option("--error", default=0.0, help="How often the supervisor is wrong.")
+@click.option("--mix", nargs=3, default=(1.0, 1.0, 1.0), help="Weights of CUS, CWS and SCS.")
+@click.option("--json", "as_json", is_flag=True, help="Print every count, by class, as JSON.")
+@_TRUST
+def interventions_command(source: str, as_json: bool, **options: Any) -> None:
+    """Show how the score changes as concepts are corrected, in several orders."""
+    from cbmtune.tuning.cli.display import describe_curves
+    from cbmtune.tuning.curves import interventions
+
+    curves = interventions(source, **options)
+    click.echo(json.dumps(asdict(curves), indent=2) if as_json else describe_curves(curves))

@@ -8,8 +8,8 @@ import click
 def sweep_command(words: tuple[str, ...]) -> None:
     """Search for the best configuration, or resume that search.
 
-    SPEC is a YAML file. KEY=VALUE overrides it, as in data=breast trials=32 space.lr=1e-3.
-    With neither, the built-in data is searched offline.
+    SPEC is a YAML file, or a preset such as coop-table1. KEY=VALUE overrides it, as in
+    data=breast trials=32 space.lr=1e-3. With neither, the built-in data is searched offline.
     """
     from cbmtune.tuning.cli.display import describe_run
     from cbmtune.tuning.spec import parse_overrides

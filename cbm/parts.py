@@ -1,0 +1,61 @@
+"""Putting a model's heads together."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from cbmtune.cbm.config import Stage
+from cbmtune.cbm.heads import Blueprint, ConceptHead, Lower, Outputs, TargetHead
+from cbmtune.cbm.plugins import load_plugin
+from cbmtune.cbm.variants import autoregressive, embedding, references, side_channels
+
+
+class Parts(NamedTuple):
+    """What `model: module:name` must name."""
+
+    lower: Callable[[Blueprint], Lower] = ConceptHead
+    upper: Callable[[Blueprint], TargetHead] = TargetHead
+
+
+PARTS = {
+    "plain": Parts(),
+    "embedding": Parts(embedding.Embeddings, embedding.MixtureTarget),
+    "autoregressive": Parts(autoregressive.Code, autoregressive.ChainTarget),
+    "residual": Parts(side_channels.WithResidual, side_channels.ResidualTarget),
+    "semi-supervised": Parts(side_channels.TwoBranches, side_channels.SideTarget),
+    "direct": Parts(references.BlackBox, references.NoTarget),
+    "late": Parts(references.LateFusion, references.NoTarget),
+    "forest": Parts(references.Forest, references.NoTarget),
+    "random": Parts(references.Guess, references.NoTarget),
+    "prior": Parts(references.Prior),
+}
+
+
+class Heads(nn.Module):
+    """The heads that a stage trains.
+
+    The target stage has no lower head: a subject's one "view" is its logits and side values.
+    """
+
+    def __init__(self, plan: Blueprint, stage: Stage) -> None:
+        super().__init__()
+        name = plan.config.recipe.parts
+        parts: Parts = PARTS[name] if name in PARTS else load_plugin(name)
+        self.columns = plan.concepts
+        self.lower = None if stage == "target" else parts.lower(plan)
+        self.upper = None if stage == "concepts" else parts.upper(plan)
+
+    def forward(
+        self,
+        views: Tensor,
+        present: Tensor,
+        dropout: Tensor | None = None,
+        known: Tensor | None = None,
+    ) -> Outputs:
+        if self.lower is None:
+            logits, side = views[:, :, 0].tensor_split([self.columns], -1)
+            out = Outputs(logits, side if side.numel() else None)
+        else:
+            out = self.lower(views, present, dropout)
+        return out if self.upper is None else self.upper(out, known)  # type: ignore[no-any-return]

@@ -1,0 +1,124 @@
+"""The models: which parts each is made of, which settings it reads, and its paper's values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Value = bool | int | float | str
+Settings = Mapping[str, Value]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    parts: str = "plain"
+    """Its heads: a key of `PARTS` in `parts.py`, or an import path."""
+    reads: frozenset[str] = frozenset()
+    """Of the settings that only some models have, those that this one has."""
+    fixed: Settings = field(default_factory=dict)
+    """Settings that define it. They are neither sampled nor shown."""
+    paper: Settings = field(default_factory=dict)
+    search: Mapping[str, Any] = field(default_factory=dict)
+    """Where its default space differs from the common one."""
+    solver: str = ""
+    """A key of `SOLVERS` in `solvers.py`, for a model that is not trained by gradient steps."""
+    taught: float = 0.0
+    """How often training puts a concept's true value in place of the predicted one."""
+    per_view: bool = False
+    """It answers for each view, and averages."""
+    has_concepts: bool = True
+    oracle: bool = False
+    """It reads the true concepts, and no image."""
+
+    @property
+    def competes(self) -> bool:
+        """Black boxes and the true-concept ceiling are references, and cannot win."""
+        return self.has_concepts and not self.oracle
+
+
+_COOP_PAPER: dict[str, Value] = {"alpha": 0.01, "lr": 1e-3, "dropout": 0.5, "class_weights": False}
+_LINEAR: dict[str, Value] = {"target_layers": "none", "bottleneck": "logits"}
+_NO_CONCEPT_LOSS: dict[str, Value] = {"alpha": 0.0, "concept_noise": 0.0}
+_NO_BOTTLENECK = _NO_CONCEPT_LOSS | _LINEAR
+_FROZEN: dict[str, Value] = {
+    "finetune": "none",
+    "augment": "none",
+    "fusion": "mean",
+    "concept_layers": "none",
+}
+_FROZEN |= {"encoders": "shared"}
+_NO_SHARED: dict[str, Value] = _FROZEN | {"gamma": 0.0, "dropout": 0.0}
+_NO_IMAGE: dict[str, Value] = _NO_SHARED | {"encoder": "tiny", "size": 8}
+_SOLVED: dict[str, Value] = (
+    _NO_SHARED | _NO_BOTTLENECK | {"lr": 1.0, "epochs": 1, "batch": 64, "optimiser": "adam"}
+)
+_SOLVED |= {"weight_decay": 0.0, "halve_every": 0, "plateau": 0, "patience": 0}
+_POST_HOC = {"svm_c": {"log": [1e-3, 1]}, "sparsity": {"log": [1e-4, 1e-1]}}
+_TRAINING = frozenset({"training"})
+
+MODELS = {
+    "mvcbm": Recipe(reads=_TRAINING),
+    "coop": Recipe(reads=frozenset({"beta"}), paper=_COOP_PAPER | _LINEAR | {"gamma": 0.01}),
+    "cbm": Recipe(
+        reads=_TRAINING,
+        paper=_COOP_PAPER | _LINEAR | {"concept_lr": 1e-3},
+        search={"training": ["independent", "sequential", "joint"]},
+    ),
+    "single-cbm": Recipe(reads=_TRAINING, fixed={"fusion": "first", "encoders": "shared"}),
+    "cem": Recipe(
+        "embedding",
+        fixed={"bottleneck": "probabilities"},
+        paper=_COOP_PAPER | {"target_layers": "none"},
+        taught=0.25,
+    ),
+    "cbm-ar": Recipe(
+        "autoregressive",
+        fixed={"bottleneck": "hard", "alpha": 1.0},
+        paper=_COOP_PAPER | {"target_layers": "none"},
+        taught=1.0,
+    ),
+    "pcbm": Recipe(reads=frozenset(_POST_HOC), fixed=_SOLVED, search=_POST_HOC, solver="pcbm"),
+    "pcbm-h": Recipe("residual", frozenset(_POST_HOC), _SOLVED, search=_POST_HOC, solver="pcbm-h"),
+    "label-free": Recipe(
+        reads=frozenset({"sparsity"}), fixed=_SOLVED, search=_POST_HOC, solver="label-free"
+    ),
+    "ssmvcbm": Recipe(
+        "semi-supervised",
+        frozenset({"side", "adversary"}),
+        {"training": "sequential", "beta": 1.0},
+        search={"side": [5, 10, 20], "adversary": {"log": [1e-3, 1]}},
+    ),
+    "mvbm": Recipe(fixed=_NO_CONCEPT_LOSS, has_concepts=False),
+    "standard": Recipe("direct", fixed=_NO_BOTTLENECK, paper=_COOP_PAPER, has_concepts=False),
+    "late-fusion": Recipe(
+        "late",
+        fixed=_NO_BOTTLENECK | {"fusion": "mean", "gamma": 0.0, "dropout": 0.0},
+        paper={"concept_layers": "none", "lr": 1e-3},
+        per_view=True,
+        has_concepts=False,
+    ),
+    "radiomics": Recipe(
+        "forest",
+        fixed=_SOLVED | {"encoder": "radiomics"},
+        solver="forest",
+        per_view=True,
+        has_concepts=False,
+    ),
+    "true-concepts": Recipe(
+        "prior",
+        fixed=_NO_IMAGE | {"alpha": 1.0, "bottleneck": "probabilities", "concept_noise": 0.0},
+        paper={"lr": 1e-2},
+        taught=1.0,
+        oracle=True,
+    ),
+    "random": Recipe(
+        "random",
+        fixed=_SOLVED | _NO_IMAGE | {"class_weights": False},
+        solver="none",
+        has_concepts=False,
+    ),
+}
+
+
+def recipe_of(model: str) -> Recipe:
+    """A user's own model, named by import path, is trained jointly."""
+    return MODELS.get(model) or Recipe(parts=model)

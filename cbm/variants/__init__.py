@@ -1,0 +1,1 @@
+"""Heads that differ from the plain ones, a module for each idea."""

@@ -1,0 +1,74 @@
+"""CBM-AR (Havasi et al. 2022): each concept is predicted from a code and the concepts before it."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbmtune.cbm.heads import Blueprint, Lower, Outputs, TargetHead
+from cbmtune.cbm.layers import perceptron, stream
+
+_CODE, _SAMPLES = 50, 200
+
+
+class Code(Lower):
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__(plan)
+        self.code = perceptron(plan.seeds, "code", (self.width, _CODE))
+        self.concepts = plan.linear("concepts", _CODE, plan.concepts)
+
+    def read(self, shared: Tensor) -> Outputs:
+        """The side values are the code's share of each logit, which corrections leave as it is."""
+        logits = self.concepts(self.code(shared))
+        return Outputs(logits, side=logits)
+
+
+class ChainTarget(TargetHead):
+    draws: Tensor
+
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__(plan)
+        self.chain = plan.linear("chain", plan.concepts, plan.concepts)
+        # Every subject is sampled with the same draws, so its answer is not its batch's luck.
+        even = (np.arange(_SAMPLES) + 0.5) / _SAMPLES
+        draws = stream((), "chain").permuted(np.tile(even, (plan.concepts, 1)), axis=1)
+        self.register_buffer("draws", torch.tensor(draws).logit().float(), False)
+        flags = self.continuous
+        self.numbers = [False] * plan.concepts if flags is None else flags.tolist()
+
+    def scores(self, values: Tensor, side: Tensor | None) -> Tensor:
+        return super().scores(values, None)
+
+    def forward(self, out: Outputs, known: Tensor | None) -> Outputs:
+        assert out.side is not None
+        base, earlier = out.side + self.chain.bias, self.chain.weight.triu(1)
+        if not self.training:
+            return self._sample(base, earlier, known)
+        values = self.bottleneck(base, known).detach()
+        classes = self.scores(values, None).log_softmax(-1)
+        return replace(out, concepts=base.baddbmm(values, earlier), classes=classes)
+
+    def _sample(self, base: Tensor, earlier: Tensor, known: Tensor | None) -> Outputs:
+        """Average over sampled vectors, each weighted by the probability of the known values."""
+        members, subjects, count = base.shape
+        known = torch.full_like(base, torch.nan) if known is None else known
+        values = base.new_zeros(members, count, subjects, _SAMPLES)
+        means, log_weights = torch.empty_like(values), torch.zeros_like(values[:, 0])
+        for k, is_number in enumerate(self.numbers):
+            inherited = earlier[:, None, :k, k] @ values[:, :k].flatten(2)
+            logits = base[..., k, None] + inherited.view_as(log_weights)
+            given = known[..., k, None]
+            drawn = logits if is_number else (logits > self.draws[k]).float()
+            values[:, k] = torch.where(given.isnan(), drawn, given)
+            means[:, k] = logits if is_number else logits.sigmoid()
+            if not is_number:
+                log_weights += torch.nn.functional.logsigmoid(logits * (2 * given - 1)).nan_to_num()
+        weights = log_weights.softmax(-1)
+        each = self.scores(values.flatten(2).mT, None).softmax(-1).unflatten(1, (subjects, -1))
+        mean = (means * weights[:, None]).sum(-1).mT
+        concepts = mean.logit(1e-7)
+        if self.continuous is not None:
+            concepts = torch.where(self.continuous, mean, concepts)
+        classes = (each * weights[..., None]).sum(2).clamp(min=1e-30).log()
+        return Outputs(concepts, side=base - self.chain.bias, classes=classes)

@@ -1,0 +1,30 @@
+"""CEM (Espinosa Zarlenga et al. 2022): each concept mixes a present and an absent embedding."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from cbmtune.cbm.heads import Blueprint, Lower, Outputs, TargetHead
+
+_SIZE = 16
+
+
+class Embeddings(Lower):
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__(plan)
+        self.embeddings = plan.linear("embeddings", self.width, plan.concepts * 2 * _SIZE)
+        self.scorer = plan.linear("scorer", 2 * _SIZE, 1)
+
+    def read(self, shared: Tensor) -> Outputs:
+        pairs = functional.leaky_relu(self.embeddings(shared))
+        logits = self.scorer(pairs.view(len(pairs), -1, 2 * _SIZE))
+        return Outputs(logits.view(*pairs.shape[:2], -1), side=pairs)
+
+
+class MixtureTarget(TargetHead):
+    def __init__(self, plan: Blueprint) -> None:
+        super().__init__(plan, plan.concepts * _SIZE)
+
+    def scores(self, values: Tensor, side: Tensor | None) -> Tensor:
+        assert side is not None
+        present, absent = side.unflatten(-1, (-1, 2, _SIZE)).unbind(-2)
+        return super().scores(absent.lerp(present, values[..., None]).flatten(2), None)

@@ -1,0 +1,87 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from cbmtune.cbm import interventions
+from cbmtune.cbm.bottleneck import Bottleneck, Scale
+from cbmtune.cbm.config import Config
+from cbmtune.cbm.heads import Blueprint, Outputs, TargetHead
+from cbmtune.cbm.impurity import oracle_impurity
+from cbmtune.cbm.inference import Logits
+from cbmtune.cbm.targets import Balance
+from cbmtune.cbm.variants.autoregressive import ChainTarget
+from cbmtune.datasets.schema import Concept, Schema
+
+BINARY = [Concept(name=name, kind="binary", values=("no", "yes")) for name in "abc"]
+SCHEMA = Schema(classes=("x", "y"), concepts=BINARY)
+NAN = np.nan
+
+
+@pytest.fixture
+def bottleneck():
+    """One subject with probabilities 0.5, 0.9 and 0.1, and class y's weights 1, 2 and −9."""
+    head = TargetHead(Blueprint(Config(target_layers="none"), SCHEMA, [(0,)], 0)).eval()
+    head.classes.weight.data = torch.tensor([[[0.0, 1], [0, 2], [0, -9]]])
+    head.classes.bias.data.zero_()
+    p = np.array([[0.5, 0.9, 0.1]], np.float32)
+    logits = Logits(np.log(p / (1 - p)), p[:, :0], np.array([[0, 1.4]], np.float32), p)
+    return Bottleneck(
+        head, logits, SCHEMA, Scale(centre=[0] * 3, spread=[1] * 3, absent=[0] * 3, present=[1] * 3)
+    )
+
+
+def test_the_orders_by_hand(bottleneck):
+    assert interventions.uncertainty(bottleneck)[0] == pytest.approx([1, 0.469, 0.469], abs=1e-3)
+    assert interventions.influence(bottleneck)[0] == pytest.approx([0.5 / 1.8, 1, 0.5])
+    combined = interventions.priorities(bottleneck, (0, 2, 3), np.array([[1, 0, 1 / 3]]))
+    assert combined[0] == pytest.approx([1 / 1.8 + 3, 2, 2])
+
+
+def test_concepts_are_corrected_by_priority_and_blanks_are_passed_over(bottleneck):
+    answers = interventions.correct(bottleneck, np.array([[1, NAN, 1]]), np.array([[1, 9, 2]]))
+    odds = [np.log(p[0, 1] / p[0, 0]) for p in answers]
+    assert odds == pytest.approx([1.4, 0.5 + 1.8 - 9, 1 + 1.8 - 9, 1 + 1.8 - 9], abs=1e-4)
+
+
+def test_on_logits_a_value_stands_as_the_median_of_those_who_have_it():
+    balance = Balance(*np.ones((4, 2)))
+    logits, truth = (
+        np.array([[-9, -1, -2, 4, 50], [1, 2, 3, 4, 5]]).T,
+        np.array([[0, 0, 0, 1, NAN], [1] * 5]).T,
+    )
+    scale = Scale.of(balance, "logits", logits, truth)
+    assert (scale.absent, scale.present) == ([-2, -3], [4, 3])
+
+
+def test_a_fallible_supervisor_is_wrong_at_the_given_rate(digits):
+    said = interventions.supervise(digits.concepts, digits.schema, 0.3, np.random.default_rng(0))
+    np.testing.assert_array_equal(np.isnan(said), np.isnan(digits.concepts))
+    assert set(np.nansum(said[:, 5:], 1)) == {0, 1}
+    for columns in digits.schema.slices:
+        wrong = (np.abs(said - digits.concepts)[:, columns] > 0).any(1)
+        assert wrong.mean() == pytest.approx(0.3, abs=0.06)
+
+
+def test_the_chain_weighs_samples_as_exact_conditioning_does():
+    head = ChainTarget(Blueprint(Config(model="cbm-ar"), SCHEMA, [(0,)], 0)).eval()
+    chain = torch.tensor([[0, 2.0, 3], [0, 0, -2], [0, 0, 0]])
+    head.chain.weight.data, base = chain[None], torch.tensor([[[0.0, -1, -1]]])
+    head.chain.bias.data.zero_()
+    vectors = torch.tensor([(a, b, 1.0) for a, b in itertools.product((0, 1), repeat=2)])
+    joint = ((base[0] + vectors @ chain) * (2 * vectors - 1)).sigmoid().prod(1)
+    joint /= joint.sum()
+    out = head(Outputs(base, side=base), torch.tensor([[[NAN, NAN, 1.0]]]))
+    classes = head.scores(vectors[None], None).softmax(-1)[0]
+    torch.testing.assert_close(out.classes.exp()[0, 0], joint @ classes, atol=0.01, rtol=0)
+
+
+def test_impurity_is_low_for_the_truth_and_high_for_a_leak():
+    random = np.random.default_rng(0)
+    truth, groups = random.integers(2, size=(900, 3)).astype(np.float32), np.arange(900)
+    clean = oracle_impurity(truth * 0.8 + 0.1, truth, groups)
+    leaky = oracle_impurity(truth * 0.6 + np.roll(truth, 1, 1) * 0.3, truth, groups)
+    assert clean < 0.05
+    # Three of the nine probes go from 0.5 to 1.
+    assert leaky == pytest.approx(2 * np.sqrt(3 * 0.25) / 3, abs=0.08)

@@ -1,0 +1,135 @@
+"""`interventions`: how the answer changes as concepts are corrected, for a run or for a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.torch import load
+
+from cbmtune.cbm import interventions as policy
+from cbmtune.cbm.batches import Member
+from cbmtune.cbm.bottleneck import Bottleneck
+from cbmtune.cbm.feed import Inputs
+from cbmtune.cbm.metrics import METRICS, Array, Measured
+from cbmtune.cbm.model import Model
+from cbmtune.cbm.plugins import require_consent
+from cbmtune.cbm.stack import Stack, default_device
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning import kept
+from cbmtune.tuning.predicting import labelled_data, loaded, look
+from cbmtune.tuning.run import read_run
+from cbmtune.tuning.search import read_standings
+
+_RANDOM_ORDERS = 10
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One order. Lists have an item for each of `Curves.steps`."""
+
+    scores: list[float]
+    """The mean over the folds."""
+    area: float
+    corrected: dict[str, list[float]]
+    """For each class, its subjects whose answer was wrong and is now right."""
+    spoiled: dict[str, list[float]]
+    unchanged: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Curves:
+    metric: str
+    steps: list[int]
+    """How many concepts have been corrected."""
+    orders: dict[str, Curve]
+
+
+def interventions(
+    source: Model | str | Path,
+    data: str | Path | None = None,
+    *,
+    split: str | None = None,
+    metric: str = "auroc",
+    error: float = 0.0,
+    mix: tuple[float, float, float] = (1.0, 1.0, 1.0),
+    trust: bool = False,
+) -> Curves:
+    """Curves of a run's winner on its out-of-fold subjects, or of a model on `data`.
+
+    `error` is how often the supervisor is wrong. `mix` weighs CUS, CWS and SCS when combined.
+    """
+    if metric not in METRICS:
+        raise UserError(f"There is no metric '{metric}'. {nearest(metric, METRICS)}")
+    if not 0 <= error <= 1:
+        raise UserError(f"The supervisor's error rate is {error}. Give one from 0 to 1.")
+    if data is None:
+        dataset, folds = _out_of_fold(str(source), trust)
+    else:
+        model = loaded(source, trust)
+        if not model.card.config.recipe.competes:
+            raise UserError(
+                f"{model.card.config.model} predicts no concepts that could be corrected."
+            )
+        dataset = labelled_data(model, data, split)
+        folds = [(look(model, dataset, doubt=True), np.arange(len(dataset)))]
+    mixes: dict[str, tuple[float, float, float] | None] = {
+        "random": None,
+        "cus": (1, 0, 0),
+        "cws": (0, 1, 0),
+    }
+    if dataset.certainties is not None:
+        mixes["scs"] = (0, 0, 1)
+    mixes["combined"] = mix
+    orders = {name: _curve(dataset, folds, metric, error, own) for name, own in mixes.items()}
+    return Curves(metric, policy.steps(dataset.schema), orders)
+
+
+def _curve(
+    dataset: Dataset,
+    folds: Sequence[tuple[Bottleneck, Array]],
+    metric: str,
+    error: float,
+    mix: tuple[float, float, float] | None,
+) -> Curve:
+    """Without a mix, the mean of several random orders."""
+    schema, random = dataset.schema, np.random.default_rng(0)
+    said = policy.supervise(dataset.concepts, schema, error, random)
+    rounds, scores, counts = _RANDOM_ORDERS if mix is None else 1, [], np.zeros(1)
+    for bottleneck, subjects in list(folds) * rounds:
+        labels, priority = (
+            dataset.labels[subjects],
+            random.random((len(subjects), len(schema.concepts))),
+        )
+        if mix is not None:
+            sure = None if dataset.certainties is None else dataset.certainties[subjects]
+            priority = policy.priorities(bottleneck, mix, sure) + 1e-9 * priority
+        answers = np.stack(list(policy.correct(bottleneck, said[subjects], priority)))
+        scores.append(METRICS[metric](labels, answers).value)
+        right = answers.argmax(-1) == labels
+        changes = np.stack([right & ~right[0], ~right & right[0], right == right[0]])
+        counts = counts + changes @ np.eye(len(schema.classes))[labels] / rounds
+    mean = np.mean(scores, 0)
+    by_class = [dict(zip(schema.classes, each.T.round(6).tolist(), strict=True)) for each in counts]
+    return Curve(mean.tolist(), float(policy.area(Measured(mean, mean), schema).value), *by_class)
+
+
+def _out_of_fold(uri: str, trust: bool) -> tuple[Dataset, list[tuple[Bottleneck, Array]]]:
+    run = read_run(uri)
+    if not (leaders := read_standings(run).leaders):
+        raise UserError(f"{run.spec.out} has no winner yet. See `cbm-tune status`.")
+    winner, dataset = leaders[0], run.dataset()
+    config, everyone = winner.config, np.arange(len(dataset))
+    require_consent([config.model, run.pretrained(config).architecture], trust, uri)
+    inputs = Inputs(dataset, run.precision, default_device())
+
+    def folds() -> Iterator[tuple[Bottleneck, Array]]:
+        for fold, subjects in enumerate(run.read_folds()):
+            member = Member(config, np.delete(everyone, subjects), run.fold_seed(fold))
+            stack = Stack.on_views([member], "joint", inputs, run.pretrained(config))
+            for name in kept.weight_names(winner, fold):
+                stack.load(0, load(kept.read(run, name)))
+            yield stack.bottleneck(0, stack.predict([everyone], doubt=True)[0], subjects), subjects
+
+    return dataset, list(folds())
