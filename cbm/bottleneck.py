@@ -83,7 +83,7 @@ class Bottleneck:
     def weights(self) -> Array:
         """[n, K] each concept's |weight|, summed over the classes; for a deep head, |gradient|."""
         out = _outputs(self.logits)
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             values = self.head.bottleneck(out.concepts).requires_grad_()
             totals = self.head.scores(values, out.side).sum((0, 1))
             each = (torch.autograd.grad(total, values, retain_graph=True)[0] for total in totals)

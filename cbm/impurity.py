@@ -39,7 +39,7 @@ def _probe(inputs: Array, truth: Array, held: Array) -> Array:
             optimiser.zero_grad()
             functional.binary_cross_entropy_with_logits(
                 logits, values.nan_to_num(), (~values.isnan()).float(), reduction="sum"
-            ).backward()  # type: ignore[no-untyped-call]
+            ).backward()
             optimiser.step()
         with torch.no_grad():
             answers = torch.cat([probes(x[source, part, None]) for part in test.split(_BATCH)], 1)

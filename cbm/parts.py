@@ -58,4 +58,4 @@ class Heads(nn.Module):
             out = Outputs(logits, side if side.numel() else None)
         else:
             out = self.lower(views, present, dropout)
-        return out if self.upper is None else self.upper(out, known)  # type: ignore[no-any-return]
+        return out if self.upper is None else self.upper(out, known)

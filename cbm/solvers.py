@@ -112,7 +112,7 @@ def _minimise(x: Array, outputs: int, loss: Callable[[Tensor], Tensor], start: f
     optimiser = torch.optim.Adam([weight], 3e-3, weight_decay=0.01)
     for _ in range(200):
         optimiser.zero_grad()
-        loss(inputs @ weight).backward()  # type: ignore[no-untyped-call]
+        loss(inputs @ weight).backward()
         optimiser.step()
     return _Affine(weight.detach().numpy()[:-1], weight.detach().numpy()[-1])
 
@@ -134,7 +134,8 @@ def _pcbm(problem: Problem, hybrid: bool = False) -> Weights:
 
 
 def _cubed_cosines(a: Tensor, b: Tensor) -> Tensor:
-    return functional.cosine_similarity(*(((x - x.mean(0)) / x.std(0)) ** 3 for x in (a, b)), dim=0)
+    a, b = (((x - x.mean(0)) / x.std(0)) ** 3 for x in (a, b))
+    return functional.cosine_similarity(a, b, dim=0)
 
 
 def _label_free(problem: Problem) -> Weights:

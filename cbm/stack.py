@@ -94,7 +94,7 @@ class Stack:
             self._begin()
             for batch in self.feed.ahead(islice(self.batches.epoch(self.epoch), self.step, None)):
                 loss = self._loss(batch, self._generator())
-                loss.sum().backward()  # type: ignore[no-untyped-call]
+                loss.sum().backward()
                 for optimiser in self.optimisers:
                     optimiser.step(self.step)
                 self.loss_sum += loss.detach()
@@ -226,7 +226,8 @@ class _Solved(Stack):
     def steps(self) -> Iterator[None]:
         from cbmtune.cbm import clip, solvers
 
-        matches = self.clip and clip.similarities(self.dataset, self.clip, self.feed.device)
+        device = self.feed.device
+        matches = clip.similarities(self.dataset, self.clip, device) if self.clip else None
         for index, member in enumerate(self.members):
             problem = solvers.Problem(member, self.dataset, self.feed, self.balance(index), matches)
             self.load(index, {name: torch.tensor(w) for name, w in solvers.solve(problem).items()})

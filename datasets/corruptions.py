@@ -13,7 +13,7 @@ Random = np.random.Generator
 
 
 def _floats(image: Image.Image) -> Floats:
-    return np.asarray(image) / 255
+    return np.asarray(np.asarray(image) / 255)
 
 
 def _noise(image: Image.Image, level: float, random: Random) -> Floats:
@@ -33,7 +33,7 @@ def _snow(image: Image.Image, level: float, random: Random) -> Floats:
     flakes = random.random(image.size) < 0.02 * level
     length, slant = max(1, image.width // 30), random.uniform(-1, 1)
     streaks = np.any([np.roll(flakes, (at, round(at * slant)), (0, 1)) for at in range(length)], 0)
-    return np.maximum(_floats(image) * (1 - 0.4 * level) + 0.4 * level, streaks[..., None])
+    return np.where(streaks[..., None], 1, _floats(image) * (1 - 0.4 * level) + 0.4 * level)
 
 
 def _fog(image: Image.Image, level: float, random: Random) -> Floats:

@@ -96,7 +96,7 @@ def _curve(
     """Without a mix, the mean of several random orders."""
     schema, random = dataset.schema, np.random.default_rng(0)
     said = policy.supervise(dataset.concepts, schema, error, random)
-    rounds, scores, counts = _RANDOM_ORDERS if mix is None else 1, [], np.zeros(1)
+    rounds, scores, counts = _RANDOM_ORDERS if mix is None else 1, [], []
     for bottleneck, subjects in list(folds) * rounds:
         labels, priority = (
             dataset.labels[subjects],
@@ -109,9 +109,12 @@ def _curve(
         scores.append(METRICS[metric](labels, answers).value)
         right = answers.argmax(-1) == labels
         changes = np.stack([right & ~right[0], ~right & right[0], right == right[0]])
-        counts = counts + changes @ np.eye(len(schema.classes))[labels] / rounds
+        counts.append(changes @ np.eye(len(schema.classes))[labels] / rounds)
     mean = np.mean(scores, 0)
-    by_class = [dict(zip(schema.classes, each.T.round(6).tolist(), strict=True)) for each in counts]
+    by_class = [
+        dict(zip(schema.classes, each.T.round(6).tolist(), strict=True))
+        for each in np.sum(counts, 0)
+    ]
     return Curve(mean.tolist(), float(policy.area(Measured(mean, mean), schema).value), *by_class)
 
 

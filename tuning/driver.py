@@ -136,7 +136,9 @@ def _run(search: Search, publisher: Publisher, held: Lease) -> None:
             run_trials(search, tick)
         except StorageError:
             raise
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                _say(f"Stopped. The same command resumes {search.run.spec.out}")
             with suppress(UserError):
                 held.check()
                 publisher.publish("interrupted", search.proposer.budget)

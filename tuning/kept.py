@@ -41,7 +41,7 @@ def read_predictions(run: Run, leader: Standing) -> list[Prediction]:
             arrays = ledger.arrays(key, names.__contains__)
             arrays = arrays or unpack(run.store, predictions_name(key, epoch))[1]
         except (FileNotFoundError, DamagedError):
-            ledger.store.delete(f"fits/{key}.npz")
+            ledger.forget(key)
             raise DamagedError(
                 f"{run.spec.out}/{predictions_name(key, epoch)} is missing or damaged. "
                 "Run the same command again to redo it."

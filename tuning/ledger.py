@@ -112,6 +112,10 @@ class Ledger:
     def enter(self, fit: Fit, arrays: Mapping[str, Array]) -> None:
         self.store.write(f"fits/{fit.key}.npz", pack(fit.model_dump_json(), arrays))
 
+    def forget(self, key: str) -> None:
+        """Have a fit made again."""
+        self.store.delete(f"fits/{key}.npz")
+
     def arrays(self, key: str, wanted: Callable[[str], bool]) -> dict[str, Array]:
         return unpack(self.store, f"fits/{key}.npz", wanted)[1]
 

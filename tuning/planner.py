@@ -34,7 +34,6 @@ class _Unit:
 class Planner:
     def __init__(self, standings: Standings) -> None:
         self.standings, self.run = standings, standings.run
-        self.concept_epochs = self.run.listed("concept_epochs")
         self.running: set[str] = set()
         self._parameters: dict[str, int] = {}
         self._limits: dict[str, int] = {}
@@ -145,10 +144,16 @@ class Planner:
         eager = not prunable or self.running.isdisjoint((*standing.keys, *below))
         return units + [_Unit(stage, (order,), None, eager=eager) for order in orders]
 
+    def _concept_epochs(self) -> tuple[int, ...]:
+        """Every count that a target stage may come to ask for, in any row."""
+        rows = {standing.proposal.row for standing in self.standings.all.values() if standing.below}
+        counts = {count for row in rows for count in self.run.spaces[row].listed("concept_epochs")}
+        return tuple(sorted(counts))
+
     def _task(self, stage: Stage, orders: tuple[Order, ...]) -> Task:
         self.running |= {order.key for order in orders}
         if stage == "concepts":
-            return Task(self.run, stage, orders, self.concept_epochs)
+            return Task(self.run, stage, orders, self._concept_epochs())
         listed, leaders = self.standings.all[orders[0].owner].listed, self.standings.leaders
         folds = Counter(order.owner for order in orders)
         halves = [o.config.finetune == "none" and folds[o.owner] == self.run.folds for o in orders]

@@ -49,12 +49,6 @@ class Run(BaseModel):
     def spaces(self) -> dict[str, Space]:
         return self.spec.spaces(self.defaults, self.classes)
 
-    def listed(self, name: str) -> tuple[Any, ...]:
-        """A setting's values in all rows."""
-        return tuple(
-            sorted({value for space in self.spaces.values() for value in space.listed(name)})
-        )
-
     def fold_seed(self, fold: int) -> tuple[int, int]:
         return self.spec.seed, fold + 1
 
@@ -86,6 +80,8 @@ class Run(BaseModel):
         settings = config.stage_settings(stage) | {
             "encoder": [encoder.architecture, encoder.digest]
         }
+        if stage == "concepts":  # Independent and sequential training differ only above it.
+            settings.pop("training", None)
         if config.model in self.encoders:  # The user's own, whose code is part of the key.
             settings["model"] = [config.model, self.encoders[config.model].digest]
         data = [self.fingerprint, self.folds_digest, fold]

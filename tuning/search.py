@@ -26,7 +26,11 @@ _HOPELESS = 5
 def read_standings(run: Run, retry: bool = False) -> Standings:
     """Rebuild the standings from the ledger. Unlike divergence, an error is worth a `retry`."""
     ledger, standings = Ledger(run.store), Standings(run)
-    standings.enter(fit for fit in ledger.fits() if not (retry and fit.status == "failed"))
+    for fit in ledger.fits():
+        if retry and fit.status == "failed":
+            ledger.forget(fit.key)
+        else:
+            standings.enter([fit])
     for proposal in ledger.proposals():
         standings.propose(proposal)
     return standings
@@ -45,7 +49,8 @@ class Search:
             Grid(run.spaces, earlier) if grid else Proposer(run.spec, run.spaces[""], earlier)
         )
         self._number = 1 + max((s.proposal.number for s in self.standings.all.values()), default=-1)
-        self._tasks_each = 1 if run.listed("finetune") == ("none",) else run.folds
+        frozen = all(space.listed("finetune") == ("none",) for space in run.spaces.values())
+        self._tasks_each = 1 if frozen else run.folds
         self.allocation = Allocation(run.spec.resources, max(1, self.left * self._tasks_each))
         self._lost: Counter[str] = Counter()
         if grid:
@@ -71,30 +76,19 @@ class Search:
         keys = [order.key for order in task.orders]
         fits = self.ledger.fits(keys)
         if outcome.out_of_memory:
-            fits = [fit for fit in fits if fit.status != "failed"]
             if not (self.allocation.grow(task.share) or self.planner.shrink(task)):
                 cause = "out of memory. Lower `batch` or `size`, or train less of the encoder"
-                fits += self._fail(task, set(keys) - {fit.key for fit in fits}, cause)
+                fits += task.fail(set(keys) - {fit.key for fit in fits}, cause)
         self._count(task, outcome, fits)
 
     def lost(self, task: Task, cause: str) -> None:
         """The task's actor died. Its fits go on from their checkpoint, a few times."""
-        fits = [f for f in self.ledger.fits(o.key for o in task.orders) if f.status != "failed"]
+        fits = self.ledger.fits(order.key for order in task.orders)
         undone = {order.key for order in task.orders} - {fit.key for fit in fits}
         self._lost.update(undone)
         spent = {key for key in undone if self._lost[key] >= _ATTEMPTS}
-        fits += self._fail(task, spent, f"its actor was lost {_ATTEMPTS} times: {cause}")
+        fits += task.fail(spent, f"its actor was lost {_ATTEMPTS} times: {cause}")
         self._count(task, Outcome(), fits)
-
-    def _fail(self, task: Task, keys: set[str], cause: str) -> list[Fit]:
-        fits = [
-            Fit(key=order.key, stage=task.stage, fold=order.fold, status="failed", cause=cause)
-            for order in task.orders
-            if order.key in keys
-        ]
-        for fit in fits:
-            self.ledger.enter(fit, {})
-        return fits
 
     def _count(self, task: Task, outcome: Outcome, fits: list[Fit]) -> None:
         self.planner.finished(task, outcome)

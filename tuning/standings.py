@@ -41,11 +41,9 @@ class Standing:
     def status(self) -> Status:
         if self.cause:
             return "failed"
-        if any(fit.status == "pruned" for fit in self.fits):
+        if self.proposal.raced_out or any(fit.status == "pruned" for fit in self.fits):
             return "pruned"
-        if len(self.fits) == len(self.keys):
-            return "complete"
-        return "pruned" if self.proposal.raced_out else "running"
+        return "complete" if len(self.fits) == len(self.keys) else "running"
 
     @property
     def ranks(self) -> bool:

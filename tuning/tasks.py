@@ -1,8 +1,10 @@
 """What the driver sends to a trial actor, and what comes back."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from cbmtune.cbm.config import Config, Stage
+from cbmtune.tuning.ledger import Fit, Ledger
 from cbmtune.tuning.run import Run
 
 
@@ -43,6 +45,17 @@ class Task:
     """The objective that it takes to be a leader."""
     share: Share = Share()
     seconds_left: float = float("inf")
+
+    def fail(self, keys: Container[str], cause: str) -> list[Fit]:
+        """Enter these of its fits in the ledger as failed."""
+        fits = [
+            Fit(key=order.key, stage=self.stage, fold=order.fold, status="failed", cause=cause)
+            for order in self.orders
+            if order.key in keys
+        ]
+        for fit in fits:
+            Ledger(self.run.store).enter(fit, {})
+        return fits
 
     def __repr__(self) -> str:
         return f"{self.orders[0].config.variant}-{self.stage}-x{len(self.orders)}"

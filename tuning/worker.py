@@ -9,7 +9,6 @@ from cbmtune.cbm.scoring import Scorer
 from cbmtune.cbm.stack import default_device
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.tuning.fitting import Fitting
-from cbmtune.tuning.ledger import Fit, Ledger
 from cbmtune.tuning.run import Run
 from cbmtune.tuning.tasks import Outcome, Task
 
@@ -44,12 +43,7 @@ def _attempt(task: Task, device: torch.device) -> Outcome:
         if not isinstance(error, UserError):
             logging.getLogger(__name__).exception("%r failed", task)
             cause = f"{type(error).__name__}: {cause}"
-        for order in task.orders:
-            if order.key not in entered:
-                fit = Fit(
-                    key=order.key, stage=task.stage, fold=order.fold, status="failed", cause=cause
-                )
-                Ledger(task.run.store).enter(fit, {})
+        task.fail({order.key for order in task.orders} - entered, cause)
         return Outcome()
     if device.type == "cpu":
         return Outcome(parameters)

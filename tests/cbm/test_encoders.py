@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import timm
 import torch
@@ -5,7 +6,7 @@ from safetensors.torch import save_file
 
 from cbmtune.cbm.augment import AUGMENTATIONS
 from cbmtune.cbm.config import Config
-from cbmtune.cbm.encoders import Encoder
+from cbmtune.cbm.encoders import Encoder, Encoders
 from cbmtune.cbm.pretrained import Pretrained, find_pretrained
 from cbmtune.cluster.errors import UserError
 
@@ -25,6 +26,21 @@ def test_the_cached_part_and_the_last_block_make_the_whole_network(architecture)
     trained = {name for name, p in split.named_parameters() if p.requires_grad}
     assert 0 < len(trained) < len(list(split.parameters()))
     assert trained <= split.trained_state().keys() < whole.trained_state().keys()
+
+
+def test_inception_trains_its_last_block():
+    config = Config(size=75, finetune="last")
+    model = Encoder(config, Pretrained(architecture="inception_v3"), "float32")
+    assert model(model.frozen(torch.zeros(2, 75, 75, 3).byte())).shape == (2, 2048)
+    assert {name.split(".")[1] for name in model.trained_state()} == {"Mixed_7c"}
+
+
+def test_each_position_of_a_view_has_its_own_encoder():
+    several = Encoders(encoder("tiny", finetune="all"), positions=2).eval()
+    several.each[1].network.last[0].weight.data.neg_()
+    found = several(PIXELS, np.array([1, 0, 2]))
+    for row, copy in enumerate((1, 0, 1)):
+        torch.testing.assert_close(found[row], several.each[copy](PIXELS)[row])
 
 
 @pytest.mark.parametrize(("batchnorm", "moves"), [("train", {"last"}), ("frozen", set())])

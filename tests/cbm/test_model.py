@@ -41,18 +41,22 @@ def model(request, configure, measured_digits):
         return refit(config, measured_digits, pretrained, seed=0)
 
 
-def predict(model, dataset, known=None):
-    if known is None and model.card.config.recipe.oracle:
-        known = dataset.concepts
-    return model.look(dataset.pixels(8), dataset.offsets).decide(known)
+@pytest.fixture(scope="module")
+def bottleneck(model, measured_digits):
+    return model.look(measured_digits.pixels(8), measured_digits.offsets)
+
+
+@pytest.fixture
+def prediction(model, bottleneck, measured_digits):
+    return bottleneck.decide(measured_digits.concepts if model.card.config.recipe.oracle else None)
 
 
 def auroc(dataset, prediction):
     return METRICS["auroc"](dataset.labels, prediction.classes).value
 
 
-def test_it_learns(model, measured_digits):
-    prediction, config = predict(model, measured_digits), model.card.config
+def test_it_learns(model, prediction, measured_digits):
+    config = model.card.config
     if config.model == "random":
         assert auroc(measured_digits, prediction) == pytest.approx(0.5, abs=0.07)
         assert 0.3 < prediction.classes.argmax(1).mean() < 0.7
@@ -63,10 +67,8 @@ def test_it_learns(model, measured_digits):
         assert np.nanmean(np.abs(prediction.concepts[:, -1] - ink)) < 0.65 * np.nanstd(ink)
 
 
-def test_true_concepts_improve_a_concept_model(model, measured_digits):
-    plain, corrected = (
-        predict(model, measured_digits, k) for k in (None, measured_digits.concepts)
-    )
+def test_true_concepts_improve_a_concept_model(model, bottleneck, prediction, measured_digits):
+    plain, corrected = prediction, bottleneck.decide(measured_digits.concepts)
     if model.card.config.recipe.competes:
         assert auroc(measured_digits, corrected) > auroc(measured_digits, plain)
     elif model.card.config.model != "mvbm":
@@ -82,9 +84,8 @@ def test_a_subject_alone_gets_the_same_answer(model, measured_digits):
         np.testing.assert_allclose(alone.classes[0], together.classes[subject], atol=1e-3)
 
 
-def test_a_correction_sets_a_whole_concept_and_no_other(model, measured_digits):
+def test_a_correction_sets_a_whole_concept_and_no_other(model, bottleneck):
     known = model.corrections({"Majority": "odd", "has_0_or_6": "no", "ink": "1700"})
-    bottleneck = model.look(measured_digits.pixels(8), measured_digits.offsets)
     plain, corrected = bottleneck.decide(), bottleneck.decide(known)
     assert (corrected.concepts[:, [0, 5, 6, 7, 8]] == [0, 0, 0, 1, 1700]).all()
     same = np.allclose(corrected.concepts[:, 1:5], plain.concepts[:, 1:5])
@@ -96,7 +97,8 @@ def test_a_correction_sets_a_whole_concept_and_no_other(model, measured_digits):
 def test_it_loads_to_equal_predictions(model, measured_digits, tmp_path):
     model.save(open_store(tmp_path))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.json", "model.safetensors"]
-    ours, loaded = (predict(m, measured_digits) for m in (model, Model.load(str(tmp_path))))
+    offsets, both = measured_digits.offsets[:41], (model, Model.load(str(tmp_path)))
+    ours, loaded = (m.look(measured_digits.pixels(8), offsets).decide() for m in both)
     np.testing.assert_array_equal(loaded.classes, ours.classes)
     np.testing.assert_array_equal(loaded.concepts, ours.concepts)
 

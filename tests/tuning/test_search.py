@@ -115,6 +115,14 @@ def test_a_shared_concept_stage_gives_exactly_what_its_own_would(local, tmp_path
     assert scores(alone).items() <= scores(shared).items()
 
 
+def test_independent_and_sequential_training_share_their_concept_stage(local):
+    local(
+        SEQUENTIAL | {"training": ["independent", "sequential"], "concept_epochs": 1},
+        sampler="grid",
+    )
+    assert (len(local.fits("concepts")), len(local.fits("target"))) == (3, 6)
+
+
 def test_tpe_tries_several_targets_on_each_concept_stage(local):
     rates = {"log": [1e-3, 1e-2]}
     local(SEQUENTIAL | {"concept_lr": rates, "lr": rates, "concept_epochs": [1, 2]}, trials=6)

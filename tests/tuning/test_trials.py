@@ -51,6 +51,28 @@ def test_an_uploaded_job_leaves_its_results_in_the_users_home(head):
     assert cbmtune.status(run).summary.state == "finished"
 
 
+ON_GPUS = """
+import ray, cbmtune
+ray.init(num_cpus=2, num_gpus=2, include_dashboard=False)
+space = {"encoder": "spy:encoder", "finetune": "all", "epochs": 2, "lr": [1e-3, 1e-2]}
+assert cbmtune.sweep(out="run", sampler="grid", folds=3, prune=False, space=space).summary.raw
+"""
+SPY = """
+import os, pathlib, torch
+def encoder():
+    seen = pathlib.Path(__file__).with_name("seen") / str(os.getpid())
+    seen.write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 8))
+"""
+
+
+def test_trials_spread_over_declared_gpus_on_reused_actors(tmp_path):
+    (tmp_path / "spy.py").write_text(SPY)
+    (tmp_path / "seen").mkdir()
+    subprocess.run([sys.executable, "-c", ON_GPUS], cwd=tmp_path, check=True, timeout=300)
+    assert sorted(path.read_text() for path in (tmp_path / "seen").iterdir()) == ["0", "1"]
+
+
 @contextmanager
 def sweeping(out):
     words = [f"{key}={value}" for key, value in (LONG | {"space": LONG_SPACE, "out": out}).items()]
