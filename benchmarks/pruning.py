@@ -16,23 +16,23 @@ from workloads import WORKLOADS, recipe
 
 import cbmtune
 from cbmtune.cluster.connect import connect
-from cbmtune.tuning.pruning import HALVING, RACING, Halving, Racing
+from cbmtune.tuning.pruning import RACING, Entrant, Halving, Racing, halving_for
 from cbmtune.tuning.run import read_run
 from cbmtune.tuning.search import read_standings
 
 EPOCHS = [2, 3, 4, 5, 10, 15, 20, 25, 30, 35, 40]
-LISTS = {"5 to 40": slice(EPOCHS.index(5), None), "40 only": slice(-1, None)}
+LISTS = {"5 to 40": EPOCHS[3:], "40 only": EPOCHS[-1:]}
 RECORDINGS = {"breast": {}, "thyroid": {"size": 128}, "cells": {"size": 64, "batch": 64}}
 RULES = [
-    *(Halving((1 / 8, 3 / 8), keep) for keep in (1 / 2, 1 / 3, 1 / 4, 1 / 5)),
-    *(Halving(shares, 1 / 3) for shares in ((1 / 20, 1 / 8, 3 / 8), (1 / 10, 1 / 4, 1 / 2))),
-    Halving((1 / 8, 1 / 4, 1 / 2), 1 / 3),
-    *(Racing(margin) for margin in (0.04, 0.02, 0.01, 0.0)),
+    *(Halving(keep=keep) for keep in (1 / 2, 1 / 3, 1 / 4)),
+    Halving(keep=1 / 4, band=2),
+    Halving(shares=(1 / 20, 1 / 8, 3 / 8)),
+    *(Racing(margin) for margin in (0.04, 0.02, 0.0)),
 ]
 
 
-def record(name: str, folder: Path) -> np.ndarray:
-    """[configurations, folds, epochs] AUROC."""
+def record(name: str, folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """AUROC [configurations, folds, epochs], and each configuration's learning rate."""
     if not (folder / name).exists():
         how = recipe(name)
         cbmtune.import_data(how.pop("table"), out=folder / name, **how)
@@ -40,28 +40,32 @@ def record(name: str, folder: Path) -> np.ndarray:
     places = {"data": folder / name, "out": folder / f"{name}-run"}
     cbmtune.sweep(WORKLOADS["heads"], **places, sampler="random", trials=64, space=space)
     standings = read_standings(read_run(places["out"])).all.values()
-    return np.array([[fit.objective for fit in standing.fits] for standing in standings])
+    curves = [[fit.objective for fit in standing.fits] for standing in standings]
+    return np.array(curves), np.array([standing.config.lr for standing in standings])
 
 
-def halve(rule: Halving, curves: np.ndarray, listed: slice) -> tuple[float, float]:
-    rungs = rule.rungs(EPOCHS[-1])
-    reached: dict[int, list[float]] = {rung: [] for rung in rungs}
+def halve(
+    rule: Halving, curves: np.ndarray, rates: np.ndarray, listed: list[int]
+) -> tuple[float, float]:
+    reached: dict[int, list[Entrant]] = {rung: [] for rung in rule.rungs(EPOCHS[-1])}
     spent, best = 0, 0.0
-    for number, curve in enumerate(curves.mean(1)):
-        for rung in rungs:
-            score = max(curve[EPOCHS.index(e)] for e in {*rungs, *EPOCHS[listed]} if e <= rung)
-            reached[rung].append(score)
-            if number and not rule.survives(score, reached[rung]):
+    for number, (curve, rate) in enumerate(
+        zip(curves.mean(1).tolist(), rates.tolist(), strict=True)
+    ):
+        means = dict(zip(EPOCHS, curve, strict=True))
+        for rung, entrants in reached.items():
+            entrants.append(Entrant.at(rung, means, listed, rate))
+            if number and not rule.survives(entrants[-1], entrants):
                 spent += rung
                 break
         else:
-            spent, best = spent + EPOCHS[-1], max(best, curve[listed].max())
+            spent, best = spent + EPOCHS[-1], max(best, *(means[epoch] for epoch in listed))
     return spent / EPOCHS[-1] / len(curves), best
 
 
-def race(rule: Racing, curves: np.ndarray, listed: slice) -> tuple[float, float]:
+def race(rule: Racing, curves: np.ndarray, _: np.ndarray, listed: list[int]) -> tuple[float, float]:
     spent, leader = 0, None
-    for folds in curves[..., listed]:
+    for folds in curves[..., -len(listed) :]:
         for done in range(1, len(folds) + 1):
             own = folds[:done, folds[:done].mean(0).argmax()]
             if leader is not None and done < len(folds) and rule.trails(own, leader[:done]):
@@ -75,16 +79,20 @@ def race(rule: Racing, curves: np.ndarray, listed: slice) -> tuple[float, float]
 def main(folder: Path) -> None:
     with connect():
         recorded = {name: record(name, folder) for name in RECORDINGS}
-    print("| Rule | Epochs |", " | ".join(f"{name}: training, loss" for name in recorded), "|")
+    print("| Epochs | Rule |", " | ".join(f"{name}: training, loss" for name in recorded), "|")
     print("|---" * (2 + len(recorded)) + "|")
-    for (name, listed), rule in product(LISTS.items(), dict.fromkeys([HALVING, RACING, *RULES])):
+    for (name, listed), rule in product(LISTS.items(), RULES):
         replay, cells = halve if isinstance(rule, Halving) else race, []
-        for curves in recorded.values():
-            random = np.random.default_rng(0)
-            orders = (random.permutation(curves)[:, random.permutation(5)] for _ in range(200))
-            share, best = np.mean([replay(rule, order, listed) for order in orders], 0)
-            cells.append(f"{share:.2f}, {curves.mean(1)[:, listed].max() - best:.4f}")
-        print(f"| {rule} | {name} |", " | ".join(cells), "|")
+        for curves, rates in recorded.values():
+            random, found = np.random.default_rng(0), []
+            for order in (random.permutation(len(rates)) for _ in range(200)):
+                found.append(
+                    replay(rule, curves[order][:, random.permutation(5)], rates[order], listed)
+                )
+            share, best = np.mean(found, 0)
+            cells.append(f"{share:.2f}, {curves.mean(1)[:, -len(listed) :].max() - best:.4f}")
+        used = " (used)" if rule in (halving_for(listed), RACING) else ""
+        print(f"| {name} | {rule}{used} |", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

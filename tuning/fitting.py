@@ -20,7 +20,7 @@ from cbmtune.cbm.stack import Stack
 from cbmtune.tuning import kept
 from cbmtune.tuning.ledger import DamagedError, Fit, Ledger, Record, at_once, pack, unpack
 from cbmtune.tuning.marking import Marks, mark
-from cbmtune.tuning.pruning import HALVING
+from cbmtune.tuning.pruning import Entrant, halving_for
 from cbmtune.tuning.tasks import Order, Task
 
 
@@ -175,16 +175,17 @@ class Fitting:
 
     def _halve(self, epoch: int, owners: dict[str, list[_Live]]) -> list[str]:
         """The configurations that stop at this rung."""
-        scores = {
-            owner: max(_fold_means(folds).values())
+        listed = self.task.epochs
+        entrants = {
+            owner: Entrant.at(epoch, _fold_means(folds), listed, folds[0].order.config.lr)
             for owner, folds in owners.items()
             if len(folds) == self.task.run.folds
         }
-        peers = [*self.task.rungs[epoch], *scores.values()]
+        everyone = [*self.task.rungs[epoch], *entrants.values()]
         return [
             owner
-            for owner, score in scores.items()
-            if owners[owner][0].order.prunable and not HALVING.survives(score, peers)
+            for owner, own in entrants.items()
+            if owners[owner][0].order.prunable and not halving_for(listed).survives(own, everyone)
         ]
 
     def _enter(self, live: _Live) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from cbmtune.cbm.config import Stage
-from cbmtune.tuning.pruning import HALVING
+from cbmtune.tuning.pruning import Entrant, halving_for
 from cbmtune.tuning.standings import LEADERS, Standing, Standings
 from cbmtune.tuning.tasks import Order, Outcome, Task
 
@@ -38,7 +38,7 @@ class Planner:
         self._parameters: dict[str, int] = {}
         self._limits: dict[str, int] = {}
         self._firsts: dict[str, str] = {}
-        self._reached: defaultdict[tuple[Stage, int], dict[str, float]] = defaultdict(dict)
+        self._reached: defaultdict[tuple[Stage, int], dict[str, Entrant]] = defaultdict(dict)
 
     def note(self, standing: Standing) -> None:
         """Learn of a new or a changed configuration."""
@@ -48,10 +48,11 @@ class Planner:
             and standing.config.finetune == "none"
             and standing.config.recipe.competes
         ):
-            best = float("-inf")
-            for epoch in standing.scored:
-                best = max(best, float(standing.objectives(epoch).mean()))
-                self._reached[standing.config.stages[-1], epoch][standing.proposal.id] = best
+            config, listed = standing.config, standing.listed
+            means = {epoch: float(standing.objectives(epoch).mean()) for epoch in standing.scored}
+            for rung in means.keys() & set(halving_for(listed).rungs(listed[-1])):
+                entrant = Entrant.at(rung, means, listed, config.lr)
+                self._reached[config.stages[-1], rung][standing.proposal.id] = entrant
 
     def prunable(self, standing: Standing) -> bool:
         """A variant's first configuration always runs to the end, and so does a reference."""
@@ -158,7 +159,7 @@ class Planner:
         folds = Counter(order.owner for order in orders)
         halves = [o.config.finetune == "none" and folds[o.owner] == self.run.folds for o in orders]
         rungs = (
-            HALVING.rungs(listed[-1])
+            halving_for(listed).rungs(listed[-1])
             if self.run.spec.prune and orders[0].config.recipe.competes
             else ()
         )

@@ -1,10 +1,23 @@
 """When to stop a hopeless configuration. `benchmarks/pruning.py` replays these rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cbmtune.cbm.metrics import Array
+
+
+class Entrant(NamedTuple):
+    score: float
+    rate: float
+
+    @classmethod
+    def at(
+        cls, rung: int, means: Mapping[int, float], listed: Sequence[int], rate: float
+    ) -> "Entrant":
+        """Its score is the best of its fold means at the rung and at listed counts before it."""
+        return cls(max(means[epoch] for epoch in (rung, *listed) if epoch <= rung), rate)
 
 
 @dataclass(frozen=True)
@@ -14,15 +27,17 @@ class Halving:
     shares: tuple[float, ...] = (1 / 8, 3 / 8)
     """Where the rungs stand, as shares of the largest epoch count."""
     keep: float = 1 / 3
-    earliest: int = 2
+    band: float = math.inf
+    """Configurations compete only with those whose learning rate is within this factor."""
 
     def rungs(self, epochs: int) -> tuple[int, ...]:
-        places = {max(self.earliest, round(share * epochs)) for share in self.shares}
+        places = {max(2, round(share * epochs)) for share in self.shares}
         return tuple(sorted(place for place in places if place < epochs))
 
-    def survives(self, score: float, peers: Sequence[float]) -> bool:
-        """`peers` are the scores of all who have reached this rung, this one included."""
-        return sum(peer > score for peer in peers) < math.ceil(self.keep * len(peers))
+    def survives(self, own: Entrant, entrants: Iterable[Entrant]) -> bool:
+        """`entrants` are all who have reached this rung, this one included."""
+        peers = [e.score for e in entrants if 1 / self.band < e.rate / own.rate < self.band]
+        return sum(score > own.score for score in peers) < math.ceil(self.keep * len(peers))
 
 
 @dataclass(frozen=True)
@@ -38,4 +53,12 @@ class Racing:
         return bool((leader - own).mean() > self.margin / math.sqrt(len(own)))
 
 
-HALVING, RACING = Halving(), Racing()
+RACING = Racing()
+
+
+def halving_for(listed: Sequence[int]) -> Halving:
+    """With a single epoch count, quick learners lead early and may have overfitted by then.
+
+    Slow ones are then kept from competing with them.
+    """
+    return Halving() if len(listed) > 1 else Halving(keep=1 / 4, band=2)

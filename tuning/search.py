@@ -75,10 +75,11 @@ class Search:
         self.allocation.measured(outcome.gpu_memory, cluster, self.left * self._tasks_each)
         keys = [order.key for order in task.orders]
         fits = self.ledger.fits(keys)
-        if outcome.out_of_memory:
-            if not (self.allocation.grow(task.share) or self.planner.shrink(task)):
-                cause = "out of memory. Lower `batch` or `size`, or train less of the encoder"
-                fits += task.fail(set(keys) - {fit.key for fit in fits}, cause)
+        if outcome.out_of_memory and not (
+            self.allocation.grow(task.share) or self.planner.shrink(task)
+        ):
+            cause = "out of memory. Lower `batch` or `size`, or train less of the encoder"
+            fits += task.fail(set(keys) - {fit.key for fit in fits}, cause)
         self._count(task, outcome, fits)
 
     def lost(self, task: Task, cause: str) -> None:

@@ -237,7 +237,7 @@ def test_out_of_memory_retries_with_a_larger_share_and_the_same_batch(local):
 
 @pytest.mark.parametrize("finetune", ["none", "last"], ids=["halving", "racing"])
 def test_pruning_stops_the_hopeless_and_they_never_rank(local, tmp_path, monkeypatch, finetune):
-    space = {"finetune": finetune, "epochs": 8, "lr": [1e-7, 1e-2, 1e-3, 1e-6, 2e-6]}
+    space = {"finetune": finetune, "epochs": [7, 8], "lr": [1e-7, 1e-2, 1e-3, 1e-6, 2e-6]}
     whole = local(space, sampler="grid", out=str(tmp_path / "whole"))
     offered, correct = [], results.corrected_score
 
@@ -253,10 +253,16 @@ def test_pruning_stops_the_hopeless_and_they_never_rank(local, tmp_path, monkeyp
     fits = read_standings(read_run(local.out)).fits.values()
     assert sum(len(fit.losses) for fit in fits) <= (2 * 3 + 3) * 8
     assert [np.isfinite(fold.metric.value).sum() for fold in offered] == (
-        [5, 5, 5] if finetune == "none" else [5, 2, 2]
+        [7, 7, 7] if finetune == "none" else [10, 4, 4]
     )
     local(space, sampler="grid", prune=True)
     assert not local.tasks
+
+
+def test_at_a_single_epoch_count_slow_learners_compete_among_themselves(local):
+    space = {"model": "coop", "alpha": 1, "epochs": 16, "lr": [1e-2, 1.9e-3, 1e-3]}
+    found = local(space, sampler="grid", prune=True, resources={"slots": 1, "cpus": 1})
+    assert statuses(found) == ["complete", "complete", "pruned"]
 
 
 def test_with_many_classes_only_the_leaders_keep_predictions(local, make_data):
