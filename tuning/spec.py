@@ -98,9 +98,9 @@ def read_yaml(source: str | Path) -> dict[str, Any]:
         raise UserError(f"There is no file '{source}'. Give a YAML file, or key=value.") from None
     except UnicodeDecodeError:
         raise UserError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
-    if not isinstance(document, dict | None):
+    if not isinstance(document, dict):
         raise UserError(f"{source} should hold `key: value` pairs.")
-    return document or {}
+    return document
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:

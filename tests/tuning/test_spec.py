@@ -52,6 +52,12 @@ def test_a_mistake_gets_one_line(word, message):
     assert "\n" not in str(caught.value)
 
 
+def test_an_empty_file_does_not_start_the_default_search(tmp_path):
+    (tmp_path / "spec.yaml").touch()
+    with pytest.raises(UserError, match="should hold"):
+        load_spec(tmp_path / "spec.yaml", {})
+
+
 def test_a_setting_that_is_not_read_does_not_multiply_a_grid():
     given = {"model": ["mvcbm", "coop"], "training": ["sequential", "joint"], "beta": [1, 2]}
     given |= {"alpha": [1, 2], "concept_lr": [0.1, 0.2, 0.3], "lambda": [1, 2], "epochs": [1, 5]}

@@ -53,7 +53,7 @@ def test_an_uploaded_job_leaves_its_results_in_the_users_home(head):
 
 ON_GPUS = """
 import ray, cbmtune
-ray.init(num_cpus=2, num_gpus=2, include_dashboard=False)
+ray.init("local", num_cpus=2, num_gpus=2, include_dashboard=False)
 space = {"encoder": "spy:encoder", "finetune": "all", "epochs": 2, "lr": [1e-3, 1e-2]}
 assert cbmtune.sweep(out="run", sampler="grid", folds=3, prune=False, space=space).summary.raw
 """
