@@ -34,7 +34,7 @@ def progress(unit: str) -> Iterator[Update]:
         text = line(done, total, remark)
         if time.monotonic() > printed + _LINE_EVERY:
             printed = time.monotonic()
-            print(text, file=sys.stderr, flush=True)
+            say(text)
 
     if not sys.stderr.isatty():
         yield log
@@ -47,6 +47,10 @@ def progress(unit: str) -> Iterator[Update]:
         yield lambda done, total, remark: bar.update(
             task, completed=done, total=total, description=line(done, total, remark)
         )
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def _clock(seconds: float) -> str:

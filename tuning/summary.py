@@ -20,6 +20,36 @@ PREDICTIONS = "predictions.parquet"
 State = Literal["running", "finished", "out of time", "interrupted"]
 
 
+class Comparison(BaseModel):
+    """A configuration against the winner, by the corrected paired t-test on their folds."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    id: str
+    variant: str
+    reference: bool
+    """A black box or the true-concept model, which cannot win."""
+    tried: int
+    """Configurations of its variant that it is the best of."""
+    score: float
+    """Its fold mean of the sweep's metric."""
+    difference: float
+    """Its score less that of the configuration that it is compared with."""
+    interval: tuple[float, float] | None
+    p: float | None
+    """After Holm's correction. None for a configuration against itself."""
+
+
+class Nested(BaseModel):
+    """Each outer fold's score under the winner of a search that never saw that fold."""
+
+    model_config = ConfigDict(frozen=True)
+
+    score: float
+    interval: tuple[float, float]
+    folds: tuple[float, ...]
+
+
 class Summary(BaseModel):
     """`raw` is the winner's fold mean. `corrected` and its 95% `interval` come at the end."""
 
@@ -34,6 +64,18 @@ class Summary(BaseModel):
     best: dict[str, Value] | None = None
     """The winner's settings."""
     best_id: str | None = None
+    variants: tuple[Comparison, ...] = ()
+    """Each variant's best at an equal budget, and the references, against the best of those."""
+    paper: Comparison | None = None
+    """The winner's variant at its paper's settings, against the winner."""
+    tied: tuple[str, ...] = ()
+    """Configurations whose objective the paired test cannot tell from the winner's."""
+    objectives: tuple[str, ...] = ()
+    front: tuple[str, ...] = ()
+    """Configurations that no other beats on all of `objectives`, best in the first one first."""
+    nested: Nested | None = None
+    seconds: float = 0.0
+    """Wall time of all the commands that made the run."""
     counts: dict[str, int]
     left_out: tuple[str, ...]
     """Development subjects that share an image or a group with a test subject."""

@@ -9,7 +9,7 @@ from PIL import Image
 
 import cbmtune
 from cbmtune.cluster.connect import Cluster
-from cbmtune.tuning import driver
+from cbmtune.tuning import driver, joining, watching
 from cbmtune.tuning.worker import run_task
 
 SMALL = {"concept_layers": "16", "fusion": "mean", "batch": 128, "epochs": [2, 4], "lr": 1e-2}
@@ -46,10 +46,10 @@ class Local:
 @pytest.fixture
 def local(tmp_path, monkeypatch):
     runner = Local(tmp_path / "run")
-    monkeypatch.setattr(driver, "connect", lambda **_: nullcontext(runner.cluster))
+    monkeypatch.setattr(joining, "connect", lambda **_: nullcontext(runner.cluster))
     monkeypatch.setattr(driver, "warm_cache", nullcontext)
-    monkeypatch.setattr(driver, "resources", lambda: runner.cluster)
-    monkeypatch.setattr(driver, "require_visible", lambda *_: None)
+    monkeypatch.setattr(watching, "resources", lambda: runner.cluster)
+    monkeypatch.setattr(joining, "require_visible", lambda *_: None)
     monkeypatch.setattr("cbmtune.tuning.trials.run_trials", runner.run_trials)
     return runner
 
