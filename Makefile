@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test lint tools
+.PHONY: sweep test faults lint tools
 
 # Overrides go in ARGS: make sweep ARGS="trials=8"
 sweep: .venv/installed
@@ -11,6 +11,10 @@ sweep: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# The long fault tests, which `make test` leaves out.
+faults: .venv/installed-dev tools
+	$(BIN)/python -m pytest -m long $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

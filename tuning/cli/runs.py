@@ -11,7 +11,7 @@ def sweep_command(words: tuple[str, ...]) -> None:
     SPEC is a YAML file, or a preset such as coop-table1. KEY=VALUE overrides it, as in
     data=breast trials=32 space.lr=1e-3. With neither, the built-in data is searched offline.
     """
-    from cbmtune.tuning.cli.display import describe_run
+    from cbmtune.tuning.describing import describe_run
     from cbmtune.tuning.spec import parse_overrides
 
     spec = words[0] if words and "=" not in words[0] else None
@@ -27,7 +27,7 @@ def sweep_command(words: tuple[str, ...]) -> None:
 @click.option("--top", default=10, type=click.IntRange(1), help="Rows of the leaderboard to show.")
 def status_command(run: str, top: int) -> None:
     """Show a run's progress and leaderboard, live or finished."""
-    from cbmtune.tuning.cli.display import describe_run
+    from cbmtune.tuning.describing import describe_run
     from cbmtune.tuning.summary import status
 
     click.echo(describe_run(status(run), top))

@@ -1,0 +1,98 @@
+"""A run's progress, leaderboard and verdict as plain text."""
+
+import shlex
+
+from cbmtune.cbm.config import SETTINGS, VARIANT
+from cbmtune.tuning.summary import Results
+from cbmtune.tuning.text import score_text, text_table
+
+_SETTINGS_SHOWN = 8
+_PAPER_COLUMNS = (
+    *("accuracy", "balanced_accuracy", "macro_f1", "auroc", "aupr"),
+    *(
+        "concept_accuracy",
+        "concept_auroc",
+        "concept_aupr",
+        "intervened_accuracy",
+        "intervened_auroc",
+    ),
+)
+
+
+def describe_run(results: Results, top: int = 10) -> str:
+    summary, counts, metric = results.summary, results.summary.counts, results.summary.metric
+    tally = ", ".join(
+        f"{counts[s]} {s}" for s in ("complete", "pruned", "failed", "running") if counts[s]
+    )
+    when = summary.updated.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+    state, planned = summary.state.capitalize(), counts["planned"]
+    lines = [f"{state} at {when}: {tally or 'none'} of {planned} configurations."]
+    complete = [row for row in results.leaderboard if row["status"] == "complete"]
+    rows = [row for row in complete if row["rank"]][:top]
+    if any(row["row"] for row in complete):
+        lines += ["", _paper_table(complete), ""]
+    elif complete:
+        references = {row["variant"]: row for row in reversed(complete) if not row["rank"]}
+        lines += ["", _leaderboard(results.leaderboard, [*rows, *references.values()], metric), ""]
+    if rows:
+        name = rows[0]["row"] or rows[0]["variant"]
+        lines.append(
+            f"The winner is {name}. Its fold mean {metric}, {summary.raw:.3f}, "
+            "is flattered by selection."
+        )
+    if summary.corrected is not None and summary.interval is not None:
+        low, high = summary.interval
+        lines.append(
+            f"Corrected {metric}: {summary.corrected:.3f} (95% interval {low:.3f} to {high:.3f})"
+        )
+    if failed := next((row for row in results.leaderboard if row["cause"]), None):
+        lines.append(f"Configuration {failed['id']} failed in {failed['cause']}")
+    lines.append(f"The results are in {results.out}")
+    if rows:
+        lines.append(f"Next: cbm-tune train {shlex.quote(results.out)} --out model")
+    return "\n".join(lines)
+
+
+def _paper_table(rows: list[dict[str, str]]) -> str:
+    rows = sorted(rows, key=lambda row: int(row["number"]))
+    names = [name for name in _PAPER_COLUMNS if any(row[name] for row in rows)]
+    body = [[row["row"], *(_spread(row, name) for name in names)] for row in rows]
+    return text_table([["mean ± sd over folds", *names], *body])
+
+
+def _spread(row: dict[str, str], name: str) -> str:
+    return f"{score_text(row[name])} ± {score_text(row[f'{name}_sd'])}" if row[name] else "-"
+
+
+def _leaderboard(everyone: list[dict[str, str]], rows: list[dict[str, str]], metric: str) -> str:
+    searched = [
+        name
+        for name in SETTINGS
+        if name not in VARIANT
+        and any(row[name] for row in rows)
+        and any(
+            len({row[name] for row in everyone if row["variant"] == shown["variant"]} - {""}) > 1
+            for shown in rows
+        )
+        and name != "epochs"
+    ]
+    names = [*searched[:_SETTINGS_SHOWN], "epochs"]
+    body = [
+        [
+            *(row["rank"] or "ref", row["id"], row["variant"], score_text(row["objective"])),
+            _spread(row, metric),
+            score_text(row["concept_auroc"]),
+            *(_setting(row[name]) for name in names),
+        ]
+        for row in rows
+    ]
+    return text_table(
+        [["", "id", "variant", "objective", f"{metric} ± sd", "concepts", *names], *body]
+    )
+
+
+def _setting(cell: str) -> str:
+    try:
+        return cell if cell.isdecimal() else f"{float(cell):.2g}"
+    except ValueError:
+        return cell or "-"

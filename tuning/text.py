@@ -1,0 +1,15 @@
+"""Numbers and tables as plain text, which reads the same on a terminal and in a job's log."""
+
+import math
+from collections.abc import Sequence
+
+
+def score_text(value: str | float | None) -> str:
+    if value is None or value == "":
+        return "-"
+    return "undefined" if math.isnan(float(value)) else f"{float(value):.3f}"
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
