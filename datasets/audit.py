@@ -40,6 +40,8 @@ class Audit(Frozen):
     views_per_subject: dict[int, int]
     concepts: tuple[ConceptCounts, ...]
     findings: tuple[Finding, ...]
+    kept: dict[str, int] = Field(default_factory=dict)
+    """How many different values each kept column has."""
     recipe: dict[str, Any] = Field(default_factory=dict)
 
 

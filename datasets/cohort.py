@@ -1,7 +1,7 @@
 """What every importer hands to the writer: annotated subjects whose images are still unread."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +48,7 @@ class Cohort:
     concepts: NDArray[np.float32]  # [N, K]
     certainties: NDArray[np.float32] | None = None  # [N, K]
     findings: Sequence[Finding] = ()
+    kept: Mapping[str, Sequence[str]] = field(default_factory=dict)  # [N] each
 
 
 def join_groups(ties: Iterable[Iterable[Hashable]]) -> NDArray[np.int64]:

@@ -1,6 +1,6 @@
 """Reading a data set: annotations at once, pixels on demand through the node's cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,6 +39,7 @@ class Dataset:
     labels: NDArray[np.int64] = field(repr=False)
     concepts: NDArray[np.float32] = field(repr=False)  # [N, K], NaN where missing
     certainties: NDArray[np.float32] | None = field(repr=False)  # [N, K] from 0 to 1
+    kept: Mapping[str, NDArray[np.str_]] = field(repr=False)  # [N] each, "" where missing
     offsets: NDArray[np.int64] = field(repr=False)
     given_folds: NDArray[np.int64] | None = field(repr=False)
     left_out: tuple[str, ...] = field(repr=False)
@@ -51,16 +52,17 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def where(self, kept: NDArray[np.bool_]) -> "Dataset":
+    def where(self, chosen: NDArray[np.bool_]) -> "Dataset":
         """Some of the subjects. The caller gives the result its own fingerprint."""
         counts = np.diff(self.offsets)
-        views = np.repeat(kept, counts)
+        views = np.repeat(chosen, counts)
         names = ("ids", "groups", "labels", "concepts", "certainties", "given_folds")
-        own = {n: values[kept] for n in names if (values := getattr(self, n)) is not None}
+        own = {n: values[chosen] for n in names if (values := getattr(self, n)) is not None}
         return replace(
             self,
             **own,
-            offsets=np.concatenate([[0], np.cumsum(counts[kept])]),
+            kept={name: values[chosen] for name, values in self.kept.items()},
+            offsets=np.concatenate([[0], np.cumsum(counts[chosen])]),
             view_hashes=self.view_hashes[views],
             _stored_rows=self._stored_rows[views],
         )
@@ -99,13 +101,13 @@ def open_dataset(uri: str, split: str = "development") -> Dataset:
     manifest = read_manifest(store)
     chosen = _choose(manifest.splits, split, uri)
     stored = Index.joined([decode_index(each.index.fetch(store)) for each in chosen])
-    kept = ~(stored.shares_with_test & (split == "development"))
-    if not kept.any():
+    usable = ~(stored.shares_with_test & (split == "development"))
+    if not usable.any():
         raise UserError(
             f"Every development subject of {uri} shares an image or a group with a test subject. "
             "Check --group and the splits, and import it again."
         )
-    index = stored.where(kept)
+    index = stored.where(usable)
     has_folds = (index.folds >= 0).all()
     return Dataset(
         uri=BUILTIN if uri == BUILTIN else store.uri,
@@ -120,12 +122,13 @@ def open_dataset(uri: str, split: str = "development") -> Dataset:
         labels=index.labels,
         concepts=index.concepts,
         certainties=index.certainties if index.certainties.size else None,
+        kept=dict(zip(manifest.kept, index.kept.T, strict=True)),
         offsets=np.concatenate([[0], np.cumsum(index.view_counts)]),
         given_folds=np.unique(index.folds, return_inverse=True)[1] if has_folds else None,
-        left_out=tuple(stored.ids[~kept].tolist()),
+        left_out=tuple(stored.ids[~usable].tolist()),
         view_hashes=index.view_hashes,
         _shards=tuple(shard for each in chosen for shard in each.shards),
-        _stored_rows=np.flatnonzero(np.repeat(kept, stored.view_counts)),
+        _stored_rows=np.flatnonzero(np.repeat(usable, stored.view_counts)),
     )
 
 

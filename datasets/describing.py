@@ -41,6 +41,8 @@ def _counts(audit: Audit, uri: str, everything: bool) -> Iterator[str]:
     yield f"  splits    {listed(splits)}"
     yield f"  classes   {classes}"
     yield "  views     " + listed({f"with {n}:": c for n, c in audit.views_per_subject.items()})
+    if audit.kept:
+        yield "  kept      " + ", ".join(f"{n} ({c:,} values)" for n, c in audit.kept.items())
     yield f"  concepts  {len(audit.concepts):,}"
     shown = audit.concepts if everything else audit.concepts[:_MOST_CONCEPTS]
     width = max(len(concept.name) for concept in shown)

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 
 from pydantic import Field, ValidationError
 
-from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.cluster.errors import StorageError
+from cbmtune.cluster.formats import Format
 from cbmtune.cluster.storage import Store
 from cbmtune.datasets.images import Preparation
 from cbmtune.datasets.schema import Frozen, Schema
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+_FORMAT = Format("data set", MANIFEST, FORMAT, "import", key="cbm_tune_data")
 PART_NAME = re.compile(r"^parts/[a-z]+-[0-9a-f]{32}\.(arrow|json)$")
 
 
@@ -69,6 +71,8 @@ class Manifest(Frozen):
     meaning: Schema
     preparation: Preparation
     has_masks: bool
+    kept: tuple[str, ...] = ()
+    """The names of the columns of `Index.kept`."""
     splits: tuple[Split, ...]
     audit: Part
 
@@ -82,20 +86,6 @@ class Manifest(Frozen):
 
 def read_manifest(store: Store) -> Manifest:
     try:
-        fields = json.loads(store.read(MANIFEST))
-        if (version := fields["cbm_tune_data"]) != FORMAT:
-            raise UserError(
-                f"{store.uri} is in data format {version}, and this cbm-tune reads format "
-                f"{FORMAT}. Upgrade cbm-tune, or import the data again."
-            )
-        return Manifest.model_validate(fields)
-    except (FileNotFoundError, NotADirectoryError):
-        raise UserError(
-            f"{store.uri} is not a data set: it has no {MANIFEST}. "
-            "Check the path, or make one with `cbm-tune import`."
-        ) from None
-    except (ValidationError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-        raise UserError(
-            f"{store.uri}/{MANIFEST} is damaged or not from cbm-tune. "
-            "Check the path, or import the data again."
-        ) from None
+        return Manifest.model_validate(_FORMAT.read(store))
+    except ValidationError:
+        raise _FORMAT.damaged(store) from None

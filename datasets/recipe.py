@@ -73,6 +73,7 @@ class Recipe(Preparation):
     label: Text = ""
     classes: dict[Text, Texts] = Field(default_factory=dict)
     concepts: Texts = ()
+    keep: Texts = ()
     columns: dict[Text, Column] = Field(default_factory=dict)
     missing: Texts = ()
     blank: Blank = "missing"
@@ -103,7 +104,7 @@ class Recipe(Preparation):
     @property
     def wanted(self) -> list[str]:
         """The columns that a table must have."""
-        named = [self.id, self.group, self.label, self.fold, self.split, *self.concepts]
+        named = [self.id, self.group, self.label, self.fold, self.split, *self.concepts, *self.keep]
         for pattern in filter(None, (self.images, self.mask)):
             named += Pattern.parse(pattern).columns
         return list(dict.fromkeys(filter(None, named)))

@@ -26,6 +26,7 @@ class Index:
     shares_with_test: NDArray[np.bool_]
     concepts: NDArray[np.float32]  # [N, K], NaN where missing
     certainties: NDArray[np.float32]  # [N, K], or [N, 0] where there are none
+    kept: NDArray[np.str_]  # [N, columns of the table that were kept]
     view_counts: NDArray[np.int64]
     view_hashes: NDArray[np.str_]  # [V]
 
@@ -34,9 +35,11 @@ class Index:
         columns = (field.name for field in fields(cls))
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in columns))
 
-    def where(self, kept: NDArray[np.bool_]) -> "Index":
-        per_view = {"view_hashes": np.repeat(kept, self.view_counts)}
-        return Index(**{name: rows[per_view.get(name, kept)] for name, rows in vars(self).items()})
+    def where(self, chosen: NDArray[np.bool_]) -> "Index":
+        per_view = {"view_hashes": np.repeat(chosen, self.view_counts)}
+        return Index(
+            **{name: rows[per_view.get(name, chosen)] for name, rows in vars(self).items()}
+        )
 
 
 def encode_index(index: Index) -> bytes:
@@ -50,6 +53,7 @@ def encode_index(index: Index) -> bytes:
             "concepts": _matrix(index.concepts),
             "certainties": _matrix(index.certainties),
             "view_hashes": _lists(_strings(index.view_hashes), index.view_counts),
+            **{f"kept.{at}": _strings(column) for at, column in enumerate(index.kept.T)},
         }
     )
 
@@ -57,6 +61,7 @@ def encode_index(index: Index) -> bytes:
 def decode_index(content: bytes) -> Index:
     batch = pa.ipc.open_file(content).get_batch(0)
     hashes = batch["view_hashes"]
+    kept = [batch[name].to_pylist() for name in batch.schema.names if name.startswith("kept.")]
     return Index(
         ids=np.array(batch["id"].to_pylist()),
         groups=np.array(batch["group"].to_pylist()),
@@ -65,6 +70,7 @@ def decode_index(content: bytes) -> Index:
         shares_with_test=_values(batch["shares_with_test"], np.bool_),
         concepts=_values(batch["concepts"].values, np.float32).reshape(len(batch), -1),
         certainties=_values(batch["certainties"].values, np.float32).reshape(len(batch), -1),
+        kept=np.array(kept, str).reshape(-1, len(batch)).T,
         view_counts=np.diff(_values(hashes.offsets, np.int64)),
         view_hashes=np.array(hashes.values.to_pylist()),
     )

@@ -12,6 +12,7 @@ from cbmtune.datasets.cells import Cells, Members
 from cbmtune.datasets.classes import found_classes, named_classes
 from cbmtune.datasets.cohort import Cohort, Finding, Subject, finding
 from cbmtune.datasets.concepts import Encoded, encode_column
+from cbmtune.datasets.extras import kept_columns
 from cbmtune.datasets.matching import match_files
 from cbmtune.datasets.patterns import Pattern
 from cbmtune.datasets.recipe import Recipe
@@ -34,9 +35,9 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
     members = [labelled[name] for name in sources]
 
     # Only now: a note under the table, which has no image, must not become a class or a category.
-    kept = replace(labels, members=members)
-    classes = named_classes(labels, recipe.classes) if recipe.classes else found_classes(kept)
-    words = kept.agreed(classes.of_word.get)
+    pictured = replace(labels, members=members)
+    classes = named_classes(labels, recipe.classes) if recipe.classes else found_classes(pictured)
+    words = pictured.agreed(classes.of_word.get)
     encoded = [
         encode_column(Cells.read(table, name, recipe, members), recipe) for name in recipe.concepts
     ]
@@ -62,6 +63,7 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
         np.hstack([column.values for column in encoded]),
         _certainties(table, recipe, members),
         findings,
+        kept_columns(table, recipe, members),
     )
 
 

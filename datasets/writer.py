@@ -112,7 +112,8 @@ class _Writer:
         hashes = [image for each in self.stored for image in each.stored_hashes]
         findings = [*cohort.findings, *self._findings(preparation)]
         report = audit(cohort.schema, index, names, hashes, findings)
-        report = report.model_copy(update={"recipe": options.recipe})
+        kept = {n: len(set(c) - {""}) for n, c in zip(cohort.kept, index.kept.T, strict=True)}
+        report = report.model_copy(update={"recipe": options.recipe, "kept": kept})
 
         meaning = digest(cohort.schema.model_dump_json().casefold(), preparation.model_dump_json())
         splits = [
@@ -124,6 +125,7 @@ class _Writer:
             meaning=cohort.schema,
             preparation=preparation,
             has_masks=any(each.mask_hash for each in self.stored),
+            kept=tuple(cohort.kept),
             splits=tuple(splits),
             audit=self._put("audit", "json", report.model_dump_json(indent=1).encode()),
         )
@@ -179,12 +181,12 @@ class _Writer:
         self.waiting, self.waiting_bytes = {}, 0
 
     def _write_split(self, name: str, index: Index, meaning: str) -> Split:
-        """The fingerprint covers pixels and annotations, but not how they were encoded."""
+        """The fingerprint covers pixels and annotations, but not their encoding or kept columns."""
         content = hashlib.sha256(meaning.encode())
         for each in self.stored:
             if each.subject.split == name:
                 content.update(" ".join([*each.stored_hashes, each.mask_hash]).encode())
-        for column in vars(index).values():
+        for column in (column for key, column in vars(index).items() if key != "kept"):
             is_text = column.dtype.kind == "U"
             content.update(digest(column.tolist()).encode() if is_text else column.tobytes())
         return Split(
@@ -221,6 +223,7 @@ def _index(cohort: Cohort, stored: Sequence[_Stored]) -> Index:
     )
     sealed = np.array([is_sealed(subject.split) for subject in subjects])
     certainties = cohort.concepts[:, :0] if cohort.certainties is None else cohort.certainties
+    kept = np.array(list(cohort.kept.values()), str).reshape(-1, len(cohort.subjects)).T
     return Index(
         ids=np.array([subject.id for subject in subjects]),
         groups=np.array([subjects[root].group for root in roots]),
@@ -229,6 +232,7 @@ def _index(cohort: Cohort, stored: Sequence[_Stored]) -> Index:
         shares_with_test=np.isin(roots, roots[sealed]) & ~sealed,
         concepts=cohort.concepts[positions],
         certainties=certainties[positions],
+        kept=kept[positions],
         view_counts=np.array([len(each.source_hashes) for each in stored], np.int64),
         view_hashes=np.array([image for each in stored for image in each.source_hashes]),
     )

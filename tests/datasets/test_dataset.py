@@ -116,8 +116,10 @@ def test_a_node_fetches_a_shard_from_s3_once(study, s3_uri):
 @pytest.mark.parametrize(
     ("manifest", "message"),
     [
-        (None, "is not a data set"),
-        ('{"cbm_tune_data": 99}', "format 99"),
+        (None, "holds no data set"),
+        ('{"cbm_tune_data": 99}', "format 99.*Upgrade"),
+        ('{"cbm_tune_data": 0}', "format 0.*import` again"),
+        ('{"cbm_tune_data": 1}', "damaged"),
         ('{"cbm_tune_data": 1', "damaged"),
         ("[]", "not from cbm-tune"),
     ],

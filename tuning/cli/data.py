@@ -32,6 +32,7 @@ _LOG_EVERY_SECONDS = 10
 )
 @click.option("--id", metavar="COL", help="Rows that share it are one subject.")
 @click.option("--group", metavar="COL", help="What must never straddle folds, such as the patient.")
+@click.option("--keep", multiple=True, metavar="A,B", help="Columns to store for `evaluate --by`.")
 @click.option("--fold", metavar="COL", help="Your own folds.")
 @click.option("--split", metavar="COL", help="A column that says train, val or test.")
 @click.option("--test", type=float, metavar="SHARE", help="Seal this share as the test split.")
@@ -89,7 +90,7 @@ def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
 
     source, folder = _source(sources)
     flags["columns"] = _column_rules(flags)
-    flags["concepts"] = ",".join(flags["concepts"]) or None
+    flags |= {name: ",".join(flags[name]) or None for name in ("concepts", "keep")}
     options = {name: value for name, value in flags.items() if value not in (None, (), {})}
     with _progress() as progress:
         imported = import_data(source, folder, out=out, progress=progress, **options)
