@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test faults lint tools
+.PHONY: sweep test faults lint tools browser install-check
 
 # Overrides go in ARGS: make sweep ARGS="trials=8"
 sweep: .venv/installed
@@ -15,6 +15,10 @@ test: .venv/installed-dev
 # The long fault tests, which `make test` leaves out.
 faults: .venv/installed-dev tools
 	$(BIN)/python -m pytest -m long $(ARGS)
+
+# Installs the wheel and a git URL, each with all its dependencies, and runs a sweep from each.
+install-check: .venv/installed-dev
+	.ci/install.sh full
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -28,6 +32,10 @@ tools: .venv/tools/bin/weed
 .venv/tools/bin/weed: | $(BIN)/python
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/tools --channel conda-forge \
 		seaweedfs shellcheck
+
+# The Chromium that the report's test opens: one on PATH, or else Debian's.
+browser:
+	command -v chromium || { apt-get update && apt-get install --yes --no-install-recommends chromium; }
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "cbm-tune needs Python 3.11 or later. Name one: make PYTHON=python3.12")'

@@ -1,9 +1,23 @@
-"""CSV in which text stays text when a spreadsheet opens it."""
+"""Tables in which text stays text, whether a spreadsheet, Markdown or LaTeX reads them."""
 
 import csv
 import io
 import math
+import re
 from collections.abc import Mapping, Sequence
+
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|$~&#@]|:(?=\S)")
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    # After a row's end, `[` and `*` would be read as its options.
+    | {character: f"{{{character}}}" for character in "[]*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"}
+    | {"`": r"\textasciigrave{}", "±": r"$\pm$", "−": "$-$", "×": r"$\times$", "–": "--"}
+    | {"α": r"$\alpha$", "β": r"$\beta$", "γ": r"$\gamma$", "λ": r"$\lambda$", "μ": r"$\mu$"}
+    | {"≤": r"$\leq$", "≥": r"$\geq$"}
+)
 
 
 def to_csv(rows: Sequence[Mapping[str, object]], columns: Sequence[str]) -> bytes:
@@ -17,6 +31,35 @@ def to_csv(rows: Sequence[Mapping[str, object]], columns: Sequence[str]) -> byte
 def _cell(value: object) -> object:
     if isinstance(value, float) and math.isnan(value):
         return "NaN"
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+    if isinstance(value, str) and _FORMULA.match(value):
         return f"'{value}"
     return value
+
+
+def csv_text(cell: str) -> str:
+    """The text that `to_csv` wrote as this cell."""
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+
+
+def to_markdown(rows: Sequence[Sequence[str]], numeric: Sequence[bool]) -> bytes:
+    """The first row is the header. `numeric` columns are set flush right."""
+    cells = [[_MARKDOWN.sub(r"\\\g<0>", _one_line(cell)) for cell in row] for row in rows]
+    cells.insert(1, ["---:" if right else "---" for right in numeric])
+    return "".join(f"| {' | '.join(row)} |\n" for row in cells).encode()
+
+
+def to_latex(rows: Sequence[Sequence[str]], numeric: Sequence[bool]) -> bytes:
+    """Likewise, as a `tabular` with the rules of the booktabs package."""
+    header, *body = (" & ".join(map(_latex, row)) + r" \\" for row in rows)
+    columns = "".join("r" if right else "l" for right in numeric)
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""]).encode()
+
+
+def _latex(cell: str) -> str:
+    pieces = re.split(r"(?<=-)(?=-)", _one_line(cell))  # Two hyphens would become a dash.
+    return "{}".join(piece.translate(_LATEX) for piece in pieces)
+
+
+def _one_line(cell: str) -> str:
+    return " ".join(cell.split())

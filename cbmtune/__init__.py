@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from cbmtune.tuning.curves import interventions
     from cbmtune.tuning.driver import sweep
     from cbmtune.tuning.evaluating import evaluate
+    from cbmtune.tuning.frames import frames
     from cbmtune.tuning.predicting import predict, predict_data
+    from cbmtune.tuning.report import report
     from cbmtune.tuning.summary import best, status
     from cbmtune.tuning.training import train
 
@@ -23,11 +25,13 @@ __all__ = [
     "UserError",
     "best",
     "evaluate",
+    "frames",
     "import_data",
     "inspect",
     "interventions",
     "predict",
     "predict_data",
+    "report",
     "status",
     "sweep",
     "train",
@@ -40,7 +44,9 @@ _MODULES = {
     "tuning.curves": ("interventions",),
     "tuning.driver": ("sweep",),
     "tuning.evaluating": ("evaluate",),
+    "tuning.frames": ("frames",),
     "tuning.predicting": ("predict", "predict_data"),
+    "tuning.report": ("report",),
     "tuning.summary": ("best", "status"),
     "tuning.training": ("train",),
 }

@@ -10,12 +10,14 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.cli import models, runs
 from cbmtune.tuning.cli.cluster import cluster_command
 from cbmtune.tuning.cli.data import import_command, inspect_command
+from cbmtune.tuning.cli.report import report_command
 
 _COMMANDS = {
     "import": import_command,
     "inspect": inspect_command,
     "sweep": runs.sweep_command,
     "status": runs.status_command,
+    "report": report_command,
     "best": runs.best_command,
     "train": models.train_command,
     "predict": models.predict_command,

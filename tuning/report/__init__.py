@@ -1,0 +1,75 @@
+"""`report`: a run as one page that needs no network.
+
+Sections are plain data (`blocks.py`), and the browser draws their figures. Writing the page
+therefore imports neither torch nor a plotting stack.
+"""
+
+from pathlib import Path
+
+from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.cluster.storage import Store, open_store
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.report import correcting
+from cbmtune.tuning.report.blocks import Table
+from cbmtune.tuning.report.rendering import render, sections_of
+from cbmtune.tuning.report.source import Source
+from cbmtune.tuning.run import read_run
+from cbmtune.tuning.search import read_standings
+from cbmtune.tuning.standings import Standings
+from cbmtune.tuning.summary import SUMMARY, status
+
+REPORT = "report.html"
+
+
+def write_report(standings: Standings, dataset: Dataset) -> None:
+    """Write the page of a run whose results have just been published."""
+    store = standings.run.store
+    source = Source(standings, status(store.uri).summary, dataset)
+    store.write(REPORT, render(source, sections_of(source)))
+
+
+def report(
+    run: str | Path,
+    out: str | Path | None = None,
+    *,
+    tables: str | Path | None = None,
+    study: str | Path | None = None,
+    interventions: bool = True,
+    trust: bool = False,
+) -> str:
+    """Write the page of a run, live or finished, and give its location.
+
+    It goes to `out`, or else into the run. `tables` is a folder for every table as CSV, Markdown
+    and LaTeX, and `study` a file for optuna-dashboard. `interventions` computes missing curves.
+    """
+    stored = read_run(run)
+    store, name = (stored.store, REPORT) if out is None else _file("--out", out, REPORT)
+    journal = None if study is None else _file("--study", study, "study.log")
+    folder = None if tables is None else open_store(tables)
+    if not stored.store.exists(SUMMARY):
+        raise UserError(f"{stored.store.uri} has no results yet. Try again once its sweep runs.")
+    source = Source.read(read_standings(stored), status(run).summary)
+    if interventions:
+        source = correcting.with_curves(source, trust)
+    sections = sections_of(source)
+    if folder:
+        for table in (b for s in sections for b in s.blocks if isinstance(b, Table)):
+            for export in table.exports():
+                folder.write(export.name, export.content)
+    if journal:
+        from cbmtune.tuning.study import study_journal
+
+        journal[0].write(journal[1], study_journal(source.standings))
+    try:
+        store.write(name, render(source, sections))
+    except StorageError as error:
+        raise StorageError(f"{error} Or write the page elsewhere, with --out FILE.") from None
+    return f"{store.uri}/{name}"
+
+
+def _file(option: str, location: str | Path, example: str) -> tuple[Store, str]:
+    uri = open_store(location).uri
+    folder, _, name = uri.rpartition("/")
+    if str(location).endswith("/") or Path(uri).is_dir() or folder == "s3:/":
+        raise UserError(f"{option} is the folder {uri}. Give a file, such as {uri}/{example}.")
+    return open_store(f"{folder}/"), name

@@ -1,0 +1,172 @@
+"""The leaderboard, the Pareto front, and the variants side by side."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from cbmtune.cbm.config import VARIANT
+from cbmtune.cbm.scoring import CONCEPT_AUROC, SCORES
+from cbmtune.tuning.report import plots
+from cbmtune.tuning.report.blocks import (
+    Block,
+    Cell,
+    Figure,
+    Figures,
+    Number,
+    Section,
+    Table,
+    Text,
+    score,
+    span,
+    spread,
+)
+from cbmtune.tuning.report.searching import objective_text, tip
+from cbmtune.tuning.report.source import Source
+from cbmtune.tuning.report.words import metric_name, name_of, p_text, signed_text
+from cbmtune.tuning.standings import Standing
+from cbmtune.tuning.summary import Comparison
+
+_SPREAD = "Mean ± standard deviation over the folds: a spread, not an interval."
+
+
+def leaderboard(source: Source) -> Section:
+    return Section("leaderboard", "Leaderboard", [*_leaderboard(source), *_front(source)])
+
+
+def _leaderboard(source: Source) -> Iterator[Block]:
+    summary, rows = source.summary, []
+    listed = [s for s in source.ranked if s.fits and not s.cause]
+    for place, standing in enumerate(listed, 1):
+        id_ = standing.proposal.id
+        note = "tied" if id_ in summary.tied else ""
+        if standing.status != "complete":
+            note = f"{standing.status}, {len(standing.fits)}/{len(standing.keys)} folds"
+        elif not standing.ranks or standing is source.winner:
+            note = "winner" if standing.ranks else "reference"
+        row: dict[str, Cell] = {"rank": place if standing.ranks else None, "id": id_}
+        row |= {"model": name_of(standing), "note": note, "objective": score(standing.objective)}
+        row |= _scores(standing, (summary.metric, CONCEPT_AUROC)) | {"epochs": standing.epoch}
+        searched = source.searched.values.items()
+        rows.append(row | {name: own.get(id_) for name, own in searched if name not in VARIANT})
+    if not rows:
+        yield Text("No configuration has a score.", style="note")
+        return
+    yield Text(
+        f"Configurations are ranked by the objective: {objective_text(source)}. These are the "
+        "scores that the search chose by, so the best of them are flattered by selection."
+    )
+    caption = f"{_SPREAD} A pruned configuration shows its score where it was stopped."
+    caption += " “Tied” means that a paired test cannot tell it from the winner." * bool(
+        summary.tied
+    )
+    yield Table("leaderboard", caption, rows, shown=10, marked=0 if source.winner else None)
+
+
+def _scores(standing: Standing, names: tuple[str, ...]) -> dict[str, Cell]:
+    known = standing.fits[0].scores
+    return {metric_name(n): spread(standing.scores(n)) if n in known else None for n in names}
+
+
+def _front(source: Source) -> Iterator[Block]:
+    names, everyone = source.summary.objectives, [s for s in source.ranked if s.ranks]
+    front = [source.standings.all[id_] for id_ in source.summary.front]
+    if len(names) < 2 or not front:
+        return
+
+    def value(standing: Standing, name: str) -> float:
+        if name == "seconds":
+            return sum(fit.seconds for fit in standing.fits)
+        return standing.objective if name == "objective" else float(standing.scores(name).mean())
+
+    def figure(x: str, y: str) -> Figure:
+        groups = (("others", plots.GREY, everyone, 7), ("Pareto front", plots.BLUE, front, 11))
+        data = [
+            plots.dots(
+                *([value(s, name) for s in own] for name in (x, y)),
+                name=label,
+                colour=colour,
+                tips=map(tip, own),
+                size=size,
+            )
+            for label, colour, own, size in groups
+        ]
+        axes = {"xaxis": plots.axis(metric_name(x)), "yaxis": plots.axis(metric_name(y))}
+        return Figure("Pareto front", data, axes)
+
+    pairs = list(combinations(names, 2))
+    caption = "No configuration beats one on the front in all the objectives at once."
+    yield Figures([figure(*pair) for pair in pairs], caption, min(3, len(pairs)))
+    rows: list[dict[str, Cell]] = [
+        {"id": s.proposal.id, "model": name_of(s)}
+        | {metric_name(name): score(value(s, name)) for name in names}
+        for s in front
+    ]
+    yield Table("pareto-front", "The front's fold means.", rows)
+
+
+def variants(source: Source) -> Section:
+    return Section("variants", "Variants", [*_comparisons(source), *_all_metrics(source)])
+
+
+def _comparisons(source: Source) -> Iterator[Block]:
+    summary, name = source.summary, metric_name(source.summary.metric)
+    if len(summary.variants) > 1:
+        yield Text(
+            "Each variant's best after an equal number of tries is compared with the best of them, "
+            "fold by fold. Where an interval crosses zero, these data cannot tell the two apart."
+        )
+        labels = [_label(source, each) for each in summary.variants]
+        data = []
+        for label, each in zip(labels, summary.variants, strict=True):
+            colour, tips = plots.GREY if each.reference else plots.BLUE, [each.id]
+            data.append(plots.dots([each.difference], [label], "", colour, tips, size=10))
+            if each.interval:
+                data[-1]["error_x"] = plots.whiskers([each.difference], [each.interval], colour)
+        layout = {"xaxis": plots.axis(f"Difference in {name}, with its 95% interval")}
+        layout |= {"yaxis": plots.rows_axis()}
+        yield Figures([Figure("", data, layout | plots.rule(0), 80 + 30 * len(data))])
+        rows: list[dict[str, Cell]] = [
+            {"variant": label, "id": each.id, "tries": each.tried, name: score(each.score)}
+            | _test(each)
+            for label, each in zip(labels, summary.variants, strict=True)
+        ]
+        caption = "The corrected paired t-test, with p after Holm's correction."
+        yield Table("variants", caption, rows, shown=30)
+    if (paper := summary.paper) and paper.id == summary.best_id:
+        yield Text("The winner has its paper's settings: the search found none better.")
+    elif paper:
+        test = f" (95% interval {span(*paper.interval).text})" if paper.interval else ""
+        yield Text(
+            f"At its paper's settings, {paper.variant} scored {paper.score:.3f}, a difference of "
+            f"{signed_text(paper.difference)} from the winner{test}. Part of any gap is selection."
+        )
+
+
+def _label(source: Source, each: Comparison) -> str:
+    row = source.standings.all[each.id].proposal.row
+    return (row or each.variant) + " (reference)" * each.reference
+
+
+def _test(each: Comparison) -> dict[str, Cell]:
+    if each.p is None or each.interval is None:
+        return {}
+    return {
+        "difference": Number(signed_text(each.difference), {"": each.difference}),
+        "95% interval": span(*each.interval),
+        "p": Number(p_text(each.p), {"": each.p}),
+    }
+
+
+def _all_metrics(source: Source) -> Iterator[Block]:
+    best: dict[str, Standing] = {}
+    for standing in source.ranked:
+        if standing.status == "complete":
+            best.setdefault(name_of(standing), standing)
+    if not best:
+        yield Text("No configuration is complete.", style="note")
+        return
+    order = [name for name in source.run.spec.rows if name in best] or list(best)
+    rows: list[dict[str, Cell]] = [{"model": name} | _scores(best[name], SCORES) for name in order]
+    what = "row" if source.run.spec.rows else "variant"
+    caption = f"Every metric of each {what}'s best configuration, however many it tried. {_SPREAD}"
+    marked = order.index(name_of(source.winner)) if source.winner else None
+    yield Table("metrics", caption, rows, shown=30, marked=marked)

@@ -1,0 +1,123 @@
+"""All that a report is made from."""
+
+import io
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from cbmtune.cbm.metrics import Array
+from cbmtune.cbm.scoring import Prediction
+from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning import kept
+from cbmtune.tuning.ledger import DamagedError, Ledger, at_once, unpack
+from cbmtune.tuning.report.blocks import Text
+from cbmtune.tuning.run import Run
+from cbmtune.tuning.searched import Searched
+from cbmtune.tuning.standings import Standing, Standings
+from cbmtune.tuning.summary import PREDICTIONS, Summary
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The winner's out-of-fold predictions. Lists have an item for each fold."""
+
+    classes: tuple[str, ...]
+    labels: list[Array]
+    predictions: list[Prediction]
+
+
+@dataclass(frozen=True)
+class Source:
+    standings: Standings
+    published: Summary
+    dataset: Dataset | None
+    trouble: str = ""
+    """Why the data, or else the intervention curves, could not be had."""
+    curves: str = ""
+    """Intervention curves that were just computed, in the form of their file."""
+
+    @classmethod
+    def read(cls, standings: Standings, published: Summary) -> "Source":
+        try:
+            return cls(standings, published, standings.run.dataset())
+        except UserError as error:
+            return cls(standings, published, None, str(error))
+
+    @property
+    def run(self) -> Run:
+        return self.standings.run
+
+    @property
+    def winner(self) -> Standing | None:
+        return next(iter(self.standings.leaders), None)
+
+    @cached_property
+    def summary(self) -> Summary:
+        """A live run's summary lags its ledger, and may be about an earlier winner."""
+        if self.published.best_id == (self.winner and self.winner.proposal.id):
+            return self.published
+        facts = (name for name, field in Summary.model_fields.items() if field.is_required())
+        return Summary(**{name: getattr(self.published, name) for name in (*facts, "seconds")})
+
+    @cached_property
+    def ranked(self) -> list[Standing]:
+        return self.standings.ranked()
+
+    @cached_property
+    def tried(self) -> list[Standing]:
+        """The concept models that have ended with a score, in the order of their proposal."""
+        ended = (s for s in self.ranked if s.ranks or s.status == "pruned")
+        return sorted(ended, key=lambda standing: standing.proposal.number)
+
+    @cached_property
+    def searched(self) -> Searched:
+        return Searched(self.standings)
+
+    @cached_property
+    def held_out(self) -> HeldOut | None:
+        if not self.winner:
+            return None
+        try:
+            return (
+                self._from_ledger(self.winner, self.dataset) if self.dataset else self._from_file()
+            )
+        except (FileNotFoundError, DamagedError):
+            return None
+
+    def command(self, name: str) -> str:
+        return f"cbm-tune {name} {shlex.quote(self.run.store.uri)}"
+
+    def missing(self) -> Text:
+        """What stands in the place of a section that needs the data and the predictions."""
+        if self.dataset:
+            why = "The winner's predictions could not be read. Write the report again:"
+            return Text(why, self.command("report"), "note")
+        return Text(f"This needs the data, which could not be read. {self.trouble}", style="note")
+
+    def _from_ledger(self, winner: Standing, dataset: Dataset) -> HeldOut:
+        """Unlike a sweep, a reader must leave the ledger as it is when something is missing."""
+        store, names = self.run.store, (f"classes.{winner.epoch}", f"concepts.{winner.epoch}")
+
+        def one(key: str) -> Prediction:
+            arrays = Ledger(store).arrays(key, names.__contains__)
+            arrays = arrays or unpack(store, kept.predictions_name(key, winner.epoch))[1]
+            return Prediction(*(arrays[name] for name in names))
+
+        labels = [dataset.labels[subjects] for subjects in self.run.read_folds()]
+        return HeldOut(dataset.schema.classes, labels, at_once(store, one, winner.keys))
+
+    def _from_file(self) -> HeldOut | None:
+        """A finished run's own file has the labels, and so stands in for data that has moved."""
+        if not self.summary.best_id:
+            return None
+        table = pq.ParquetFile(io.BytesIO(self.run.store.read(PREDICTIONS))).read().to_pydict()
+        classes = tuple(name[2:] for name in table if name.startswith("p_"))
+        labels, folds = np.array([*map(classes.index, table["label"])]), np.array(table["fold"])
+        p, c = (np.array([table[n] for n in table if n.startswith(k)]).T for k in ("p_", "c_"))
+        parts = [folds == fold for fold in range(self.run.folds)]
+        predictions = [Prediction(p[part], c[part]) for part in parts]
+        return HeldOut(classes, [labels[part] for part in parts], predictions)
