@@ -92,6 +92,13 @@ def column_accuracy(truth: Array, calls: Array) -> Measured:
     return Measured(value[..., 0], (hits - known * value) / _count(known))
 
 
+def column_f1(truth: Array, calls: Array) -> Measured:
+    present, calls = truth == 1, calls & ~np.isnan(truth)
+    hits, total = 2 * (present & calls), _count(present) + calls.sum(-1, keepdims=True)
+    f1 = hits.sum(-1, keepdims=True) / total
+    return Measured(f1[..., 0], (hits - f1 * (1 * present + calls)) / total)
+
+
 def _one_against_rest(column: Callable[[Array, Array], Measured]) -> Callable[..., Measured]:
     def metric(truth: Array, scores: Array) -> Measured:
         first = 1 if len(truth) == 2 else 0
@@ -125,10 +132,7 @@ def _balanced_accuracy(truth: Array, scores: Array) -> Measured:
 
 
 def _macro_f1(truth: Array, scores: Array) -> Measured:
-    called = _called(scores)
-    hits, total = 2 * truth * called, _count(truth) + called.sum(-1, keepdims=True)
-    f1 = hits.sum(-1, keepdims=True) / total
-    return Measured(f1[..., 0], (hits - f1 * (truth + called)) / total).mean()
+    return column_f1(truth, _called(scores)).mean()
 
 
 @dataclass(frozen=True)

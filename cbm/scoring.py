@@ -12,6 +12,7 @@ from cbmtune.cbm.metrics import (
     column_accuracy,
     column_auroc,
     column_average_precision,
+    column_f1,
 )
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.schema import Schema
@@ -21,9 +22,14 @@ GOALS = METRICS | {INTERVENTION_AREA: METRICS["auroc"]}
 """What a sweep can optimise, each with the metric whose direction and range it has."""
 SCORES = (
     *METRICS,
-    *(CONCEPT_AUROC, "concept_aupr", "concept_accuracy", INTERVENTION_AREA),
+    *(CONCEPT_AUROC, "concept_aupr", "concept_accuracy", "concept_f1", INTERVENTION_AREA),
     *(f"intervened_{name}" for name in METRICS),
 )
+
+
+def sign_of(score: str) -> int:
+    """-1 where lower is better."""
+    return GOALS[score].sign if score in GOALS else 1
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,8 @@ class Scorer:
         for columns in dataset.schema.slices:
             weights[columns] = usable[columns] / max(1, usable[columns].sum())
         self.columns = np.flatnonzero(usable)
+        self.starts = [columns.start for columns in dataset.schema.slices]
+        self.widths = np.diff([*self.starts, len(usable)])
         self.weights = weights[usable] / weights.sum() if usable.any() else weights[usable]
 
     def measure(
@@ -80,10 +88,17 @@ class Scorer:
         if concepts and len(self.columns):
             truth = self.truth[np.ix_(self.columns, subjects)]
             scores = prediction.concepts.T[self.columns]
+            lone = np.repeat(self.widths == 1, self.widths)[self.columns, None]
+            tops = np.maximum.reduceat(prediction.concepts, self.starts, 1).repeat(self.widths, 1)
+            above = scores > self.cuts[self.columns]
+            calls = np.where(lone, above, scores == tops.T[self.columns])
+            # A concept of one column has a second value, its absence.
+            sides = np.stack([truth, np.where(lone, 1 - truth, truth)], 1)
             by_column = {
                 CONCEPT_AUROC: column_auroc(truth, scores),
                 "concept_aupr": column_average_precision(truth, scores),
-                "concept_accuracy": column_accuracy(truth, scores > self.cuts[self.columns]),
+                "concept_accuracy": column_accuracy(truth, above),
+                "concept_f1": column_f1(sides, np.stack([calls, calls ^ lone], 1)).mean(),
             }
             for name, each in by_column.items():
                 measured[name] = Measured(*(self.weights @ part for part in each))
@@ -92,7 +107,7 @@ class Scorer:
 
 def objective(measured: dict[str, Measured], metric: str, concept_weight: float) -> Measured:
     """What a sweep maximises."""
-    terms = [(float(GOALS[metric].sign), measured[metric])]
+    terms = [(float(sign_of(metric)), measured[metric])]
     if CONCEPT_AUROC in measured:
         terms.append((concept_weight, measured[CONCEPT_AUROC]))
     return Measured(

@@ -45,7 +45,7 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
             run = read_run(store.uri).resumed(given, dataset)
             run.save()
         search = Search(run, started)
-        publisher = Publisher(search.standings, dataset)
+        publisher = Publisher(search.standings, dataset, started)
         if search.left:
             announce(search, dataset, cluster or join(stack, given))
             watch(search, publisher, held)

@@ -22,7 +22,9 @@ class Marks:
 def mark(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list[Marks | None]:
     """Each member's marks on its fold, or None where its answers are not finite."""
     dataset, recipe = stack.dataset, stack.plan.config.recipe
-    intervenes = spec.metric == INTERVENTION_AREA or (spec.interventions and recipe.competes)
+    intervenes = spec.metric == INTERVENTION_AREA or (
+        recipe.competes and (spec.interventions or INTERVENTION_AREA in spec.aims)
+    )
     # A correction stands as a typical training subject's logit, so it needs those subjects too.
     everyone = intervenes or recipe.oracle
     asked = [np.arange(len(dataset)) if everyone else scorer.subjects[fold] for fold in folds]

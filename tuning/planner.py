@@ -57,7 +57,7 @@ class Planner:
     def prunable(self, standing: Standing) -> bool:
         """A variant's first configuration always runs to the end, and so does a reference."""
         later = self._firsts[standing.config.variant] != standing.proposal.id
-        return self.run.spec.prune and later and standing.config.recipe.competes
+        return self.run.spec.prunes and later and standing.config.recipe.competes
 
     def next_task(
         self, slots: int, gpu: bool, unproposed: int, propose: Callable[[], bool]
@@ -160,7 +160,7 @@ class Planner:
         halves = [o.config.finetune == "none" and folds[o.owner] == self.run.folds for o in orders]
         rungs = (
             halving_for(listed).rungs(listed[-1])
-            if self.run.spec.prune and orders[0].config.recipe.competes
+            if self.run.spec.prunes and orders[0].config.recipe.competes
             else ()
         )
         return Task(

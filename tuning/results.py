@@ -1,7 +1,9 @@
 """Writing the files that people read. All of them derive from the ledger."""
 
 import io
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache, partial
 from importlib.metadata import version
@@ -17,12 +19,23 @@ from cbmtune.cbm.recipes import Value
 from cbmtune.cbm.scoring import GOALS, SCORES
 from cbmtune.cbm.tables import to_csv
 from cbmtune.cluster.documents import dump_yaml
+from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning import kept
+from cbmtune.tuning.comparisons import Judge, front_of
 from cbmtune.tuning.correction import Estimate, FoldScores, corrected_score, fold_counts
 from cbmtune.tuning.ledger import Ledger, at_once
 from cbmtune.tuning.standings import STATUSES, Standing, Standings
-from cbmtune.tuning.summary import BEST, LEADERBOARD, PREDICTIONS, SUMMARY, Best, State, Summary
+from cbmtune.tuning.summary import (
+    BEST,
+    LEADERBOARD,
+    PREDICTIONS,
+    SUMMARY,
+    Best,
+    State,
+    Summary,
+    read_summary,
+)
 
 _SHARES = ("objective", "metric")
 _COLUMNS = (
@@ -40,8 +53,11 @@ def settings_of(standing: Standing) -> dict[str, Value]:
 
 
 class Publisher:
-    def __init__(self, standings: Standings, dataset: Dataset) -> None:
+    def __init__(self, standings: Standings, dataset: Dataset, started: float) -> None:
         self.standings, self.dataset, self.run = standings, dataset, standings.run
+        self.folds, self.started = self.run.read_folds(), started
+        with suppress(UserError):
+            self.started -= read_summary(self.run.store).seconds
         self._rows: dict[str, tuple[Standing, dict[str, object]]] = {}
 
     def publish(self, state: State, planned: int) -> None:
@@ -56,6 +72,7 @@ class Publisher:
             state=state,
             updated=datetime.now(UTC),
             metric=run.spec.metric,
+            seconds=round(time.monotonic() - self.started, 1),
             counts={status: standings.count(status) for status in STATUSES}
             | {"planned": planned, "fits": len(standings.fits), "folds": run.folds}
             | {"subjects": len(self.dataset)},
@@ -69,6 +86,8 @@ class Publisher:
             winner = standings.leaders[0]
             settings = settings_of(winner)
             best = Best(
+                run=run.spec.out,
+                id=winner.proposal.id,
                 data=run.spec.data,
                 fingerprint=run.fingerprint,
                 seed=run.spec.seed,
@@ -78,7 +97,14 @@ class Publisher:
             store.write(BEST, dump_yaml(best.model_dump()).encode())
             raw = float(winner.scores(run.spec.metric).mean())
             found: dict[str, object] = {"raw": raw, "best": settings, "best_id": winner.proposal.id}
-            if state in ("finished", "out of time"):
+            aims = [name for name in run.spec.aims if name in winner.fits[0].scores]
+            found |= {"objectives": tuple(aims), "front": front_of(standings, aims)}
+            ended = state in ("finished", "out of time")
+            if ended or run.folds > 1:  # On a lone fold, they would read the whole ledger.
+                judge = Judge(standings, self.folds, self.dataset.groups)
+                found |= {"variants": judge.variants(), "paper": judge.paper()}
+                found["tied"] = judge.tied()
+            if ended:
                 store.write(PREDICTIONS, self._predictions(winner))
                 estimate = self._corrected()
                 found |= {"corrected": estimate.value, "interval": estimate.interval}
@@ -110,7 +136,7 @@ class Publisher:
         return row
 
     def _predictions(self, winner: Standing) -> bytes:
-        dataset, folds = self.dataset, self.run.read_folds()
+        dataset, folds = self.dataset, self.folds
         parts = kept.read_predictions(self.run, winner)
         subjects = np.concatenate(folds)
         classes = np.concatenate([part.classes for part in parts]).T
@@ -131,9 +157,7 @@ class Publisher:
         """The candidates are the pairs of configuration and epoch that selection has looked at."""
         ranked, run = self.standings.ranked(), self.run
         ended = [s for s in ranked if s.ranks or s.status == "pruned"]
-        for fold, counts in enumerate(
-            fold_counts(self.dataset.groups, run.read_folds(), run.spec.seed)
-        ):
+        for fold, counts in enumerate(fold_counts(self.dataset.groups, self.folds, run.spec.seed)):
             parts = at_once(run.store, partial(self._candidates, fold, counts.shape[1]), ended)
             values, shares = (np.concatenate(each, 1) for each in zip(*parts, strict=True))
             yield FoldScores(counts, Measured(values[0], shares[0]), Measured(values[1], shares[1]))

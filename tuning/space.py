@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from cbmtune.cbm.config import SETTINGS, Config, is_read, paper_value
+from cbmtune.cbm.config import SETTINGS, VARIANT, Config, is_read, paper_value
 from cbmtune.cbm.recipes import Settings, Value, recipe_of
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 
 _LISTED_EPOCHS = 8
+_SHARED = ("encoder", "size", "batch", "epochs")
 _FORMS = "Give a value, a list, {range: [low, high]} or {log: [low, high]}."
 
 
@@ -21,6 +22,9 @@ class Choice:
 
     def __contains__(self, value: Value) -> bool:
         return value in self.values
+
+    def nearest(self, value: Value) -> Value:
+        return value if value in self else self.values[0]
 
     def written(self) -> Any:
         return list(self.values) if len(self.values) > 1 else self.values[0]
@@ -36,6 +40,9 @@ class Range:
 
     def __contains__(self, value: Value) -> bool:
         return self.low <= float(value) <= self.high
+
+    def nearest(self, value: Value) -> Value:
+        return value if value in self else min(max(float(value), self.low), self.high)
 
     def written(self) -> Any:
         return {"log" if self.log else "range": [self.low, self.high]}
@@ -124,6 +131,26 @@ class Space:
                 else:
                     chosen[name] = pick(name, dimension, chosen)
         return Config.model_validate(chosen)
+
+    def paper(self, variant: Settings) -> Config:
+        """A variant as its paper set it, as far as the user's space allows.
+
+        It reads the same features as the rest of the search.
+        """
+        chosen: dict[str, Value] = {}
+        for name in SETTINGS:
+            if is_read(name, chosen):
+                value = paper_value(name, chosen, self.classes)
+                if name in VARIANT and name in variant:
+                    value = variant[name]
+                elif name in self.given or name in _SHARED:
+                    value = self.dimension(name, chosen).nearest(value)
+                chosen[name] = value
+        return Config.model_validate(chosen)
+
+    def __contains__(self, config: Config) -> bool:
+        settings = config.settings()
+        return all(value in self.dimension(name, settings) for name, value in settings.items())
 
     def points(
         self, names: tuple[str, ...] = SETTINGS, earlier: Settings | None = None

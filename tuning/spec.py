@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from cbmtune.cbm.config import SETTINGS
-from cbmtune.cbm.scoring import GOALS
+from cbmtune.cbm.scoring import CONCEPT_AUROC, GOALS, INTERVENTION_AREA
 from cbmtune.cluster.documents import parse_yaml, validate
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage import open_store
@@ -54,6 +54,7 @@ class Spec(_Strict):
     seed: int = Field(0, ge=0, lt=2**31)
     metric: Annotated[str, AfterValidator(_known_metric)] = "auroc"
     concept_weight: float = Field(0.25, ge=0)
+    objectives: tuple[Literal["task", "concepts", "interventions"], ...] = ()
     interventions: bool = False
     sampler: Literal["tpe", "gp", "random", "grid"] = "tpe"
     prune: bool = True
@@ -65,10 +66,23 @@ class Spec(_Strict):
     shift: Shift = Shift()
 
     @model_validator(mode="after")
-    def _rows_are_a_grid(self) -> Self:
+    def _parts_agree(self) -> Self:
         if self.rows and self.sampler != "grid":
             raise ValueError("`rows` are run as they are, so they need `sampler: grid`.")
+        if len(set(self.objectives)) != len(self.objectives) or len(self.objectives) == 1:
+            raise ValueError("`objectives` needs two or three of task, concepts and interventions.")
         return self
+
+    @property
+    def aims(self) -> tuple[str, ...]:
+        """The scores that the Pareto front is drawn over."""
+        names = {"task": self.metric, "concepts": CONCEPT_AUROC, "interventions": INTERVENTION_AREA}
+        return tuple(dict.fromkeys(names[aim] for aim in self.objectives or ("task", "concepts")))
+
+    @property
+    def prunes(self) -> bool:
+        """Pruning goes by the one objective, and would cut the ends off a front."""
+        return self.prune and not self.objectives
 
     def spaces(self, defaults: Mapping[str, Any], classes: int) -> dict[str, Space]:
         """One for each row, in which `space` overrides the row; with no rows, one with no name."""

@@ -9,9 +9,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from cbmtune.cbm.config import SETTINGS, Config
 from cbmtune.cbm.recipes import Value
 from cbmtune.cluster.documents import parse_yaml, validate
-from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage import Store, open_store
 
 SUMMARY, LEADERBOARD, BEST = "summary.json", "leaderboard.csv", "best.yaml"
@@ -21,7 +22,7 @@ State = Literal["running", "finished", "out of time", "interrupted"]
 
 
 class Comparison(BaseModel):
-    """A configuration against the winner, by the corrected paired t-test on their folds."""
+    """One configuration against another, by the corrected paired t-test on their folds."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
@@ -90,6 +91,9 @@ class Best(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    run: str | None = None
+    id: str | None = None
+    """The run and the configuration that these settings came from."""
     data: str
     fingerprint: str | None = None
     seed: int = Field(0, ge=0)
@@ -104,24 +108,68 @@ class Results:
     leaderboard: list[dict[str, str]]
 
 
+def read_summary(store: Store) -> Summary:
+    try:
+        return Summary.model_validate_json(_read(store, SUMMARY))
+    except ValidationError:
+        raise UserError(f"{store.uri}/{SUMMARY} is damaged. Run the sweep again.") from None
+
+
 def status(run: str | Path) -> Results:
     """The progress and leaderboard of a run, live or finished."""
     store = open_store(run)
-    try:
-        summary = Summary.model_validate_json(_read(store, SUMMARY))
-    except ValidationError:
-        raise UserError(f"{store.uri}/{SUMMARY} is damaged. Run the sweep again.") from None
+    summary = read_summary(store)
     rows = csv.DictReader(io.StringIO(_read(store, LEADERBOARD)))
     return Results(store.uri, summary, list(rows))
 
 
-def best(run: str | Path) -> Best:
-    """The winning configuration so far."""
+def best(
+    run: str | Path, id: str | None = None, variant: str | None = None, point: int | None = None
+) -> Best:
+    """The winning configuration so far.
+
+    Or else: the one whose `id` starts so, the best of a `variant` (or of a model, or a named row),
+    or a `point` on the Pareto front, counted from 1.
+    """
     store = open_store(run)
     if not store.exists(BEST) and store.exists(SUMMARY):
         raise UserError(f"No concept model of {store.uri} is complete. See `cbm-tune status`.")
     source = f"{store.uri}/{BEST}"
-    return validate(Best, parse_yaml(_read(store, BEST), source), source)
+    winner = validate(Best, parse_yaml(_read(store, BEST), source), source)
+    chosen: dict[str, object] = {"run": store.uri}
+    if choices := sum(choice is not None for choice in (id, variant, point)):
+        if choices > 1:
+            raise UserError("Choose by only one of id, variant and point.")
+        row = _choose(status(run), id, variant, point)
+        settings = Config.model_validate({n: row[n] for n in SETTINGS if row[n]}).settings()
+        chosen |= {"id": row["id"], "settings": settings}
+    return winner.model_copy(update=chosen)
+
+
+def _choose(
+    results: Results, id: str | None, variant: str | None, point: int | None
+) -> dict[str, str]:
+    rows, front = results.leaderboard, results.summary.front
+    if variant is not None:
+        rows = [row for row in rows if row["status"] == "complete"]
+        named = {row[by]: row for row in reversed(rows) for by in ("model", "variant", "row")}
+        if not variant or variant not in named:
+            known = nearest(variant, filter(None, named))
+            raise UserError(f"{results.out} has no complete variant '{variant}'. {known}")
+        return named[variant]
+    if point is not None:
+        if not 1 <= point <= len(front):
+            raise UserError(f"The front has no point {point}. Give one from 1 to {len(front)}.")
+        id = front[point - 1]
+    rows = [row for row in rows if row["id"].startswith(str(id))]
+    if len(rows) != 1:
+        raise UserError(
+            f"{len(rows)} configurations of {results.out} have an id that starts with '{id}'. "
+            "Give one from `cbm-tune status`."
+        )
+    if rows[0]["status"] != "complete":
+        raise UserError(f"Configuration {id} is {rows[0]['status']}. Give a complete one.")
+    return rows[0]
 
 
 def _read(store: Store, name: str) -> str:

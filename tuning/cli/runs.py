@@ -1,6 +1,20 @@
 """The commands `sweep`, `status` and `best`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import click
+
+
+def choice_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The ways to choose a configuration other than the winner."""
+    for option in (
+        click.option("--point", type=int, help="This point of the Pareto front, from 1."),
+        click.option("--variant", help="The best of this variant, model or row."),
+        click.option("--id", help="The configuration whose id starts so."),
+    ):
+        command = option(command)
+    return command
 
 
 @click.command()
@@ -35,9 +49,10 @@ def status_command(run: str, top: int) -> None:
 
 @click.command()
 @click.argument("run")
-def best_command(run: str) -> None:
-    """Print the winning configuration as YAML."""
+@choice_options
+def best_command(run: str, **choice: Any) -> None:
+    """Print the winning configuration, or another, as YAML."""
     from cbmtune.cluster.documents import dump_yaml
     from cbmtune.tuning.summary import best
 
-    click.echo(dump_yaml(best(run).model_dump()), nl=False)
+    click.echo(dump_yaml(best(run, **choice).model_dump()), nl=False)
