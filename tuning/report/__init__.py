@@ -16,7 +16,7 @@ from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.run import read_run
 from cbmtune.tuning.search import read_standings
 from cbmtune.tuning.standings import Standings
-from cbmtune.tuning.summary import SUMMARY, status
+from cbmtune.tuning.summary import SUMMARY, read_summary
 
 REPORT = "report.html"
 
@@ -24,7 +24,7 @@ REPORT = "report.html"
 def write_report(standings: Standings, dataset: Dataset) -> None:
     """Write the page of a run whose results have just been published."""
     store = standings.run.store
-    source = Source(standings, status(store.uri).summary, dataset)
+    source = Source(standings, read_summary(store), dataset)
     store.write(REPORT, render(source, sections_of(source)))
 
 
@@ -48,7 +48,7 @@ def report(
     folder = None if tables is None else open_store(tables)
     if not stored.store.exists(SUMMARY):
         raise UserError(f"{stored.store.uri} has no results yet. Try again once its sweep runs.")
-    source = Source.read(read_standings(stored), status(run).summary)
+    source = Source.read(read_standings(stored), read_summary(stored.store))
     if interventions:
         source = correcting.with_curves(source, trust)
     sections = sections_of(source)

@@ -113,6 +113,7 @@ def _guessing(source: Source) -> float | None:
 
 def _scale(source: Source, raw: float, guess: float | None) -> Figures:
     summary = source.summary
+    estimates: list[tuple[str, float, tuple[float, float] | None, str]]
     estimates = [("Flattered by luck", raw, None, plots.GREY)]
     if summary.corrected is not None:
         estimates.insert(0, ("Corrected", summary.corrected, summary.interval, plots.BLUE))

@@ -21,8 +21,12 @@ class Number(NamedTuple):
     """From 0 to 1, to be drawn beside it."""
 
 
-def score(value: float, bar: float | None = None) -> Number:
-    return Number(score_text(value), {"": value}, bar)
+def score(value: float) -> Number:
+    return Number(score_text(value), {"": value})
+
+
+def share(value: float, bar: bool = False) -> Number:
+    return Number(f"{value:.0%}", {"": value}, value if bar else None)
 
 
 def spread(folds: Array, bar: float | None = None) -> Number:

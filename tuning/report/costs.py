@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from cbmtune.tuning.report.blocks import Block, Cell, Number, Section, Table, Text
+from cbmtune.tuning.report.blocks import Block, Cell, Number, Section, Table, Text, share
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import counted, duration, name_of
 from cbmtune.tuning.standings import Standings
@@ -14,9 +14,7 @@ def failures(source: Source) -> Section:
     if not failed:
         return Section("failures", "Failures", [Text("No configuration has failed.")])
     rows: list[dict[str, Cell]] = [
-        {"id": s.proposal.id, "model": name_of(s), "lr": s.config.settings().get("lr")}
-        | {"cause": s.cause}
-        for s in failed
+        {"id": s.proposal.id, "model": name_of(s), "cause": s.cause} for s in failed
     ]
     told = Text(
         f"{len(failed):,} of {counted(len(source.ranked), 'configuration')} failed. One failed "
@@ -61,8 +59,11 @@ def _compute(source: Source) -> Iterator[Block]:
     epochs = epochs_spent(source.standings)
     if total := sum(epochs.values()):
         rows: list[dict[str, Cell]] = [
-            {"work": name, "epochs": Number(f"{count:,}", {"": count})}
-            | {"share": Number(f"{count / total:.0%}", {"": count / total}, count / total)}
+            {
+                "work": name,
+                "epochs": Number(f"{count:,}", {"": count}),
+                "share": share(count / total, bar=True),
+            }
             for name, count in epochs.items()
         ]
         caption = (

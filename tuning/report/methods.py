@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cbmtune.cbm.recipes import Settings
 from cbmtune.tuning.correction import ROUNDS
 from cbmtune.tuning.report.blocks import Block, Cell, Section, Table, Text
 from cbmtune.tuning.report.searching import objective_text
@@ -11,6 +12,7 @@ from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import counted, listing, metric_name, name_of, value_text
 from cbmtune.tuning.results import settings_of
 from cbmtune.tuning.space import Choice, Dimension
+from cbmtune.tuning.standings import STATUSES
 
 _SAMPLERS = {
     "tpe": "Optuna's tree-structured Parzen estimator",
@@ -28,8 +30,11 @@ def section(source: Source) -> Section:
     if source.winner:
         searched = source.searched.dimensions
         rows: list[dict[str, Cell]] = [
-            {"setting": name, "winner": value}
-            | {"searched": _dimension(searched[name]) if name in searched else ""}
+            {
+                "setting": name,
+                "winner": value,
+                "searched": _dimension(searched[name]) if name in searched else "",
+            }
             for name, value in settings_of(source.winner).items()
         ]
         blocks.append(Table("settings", "The winner's settings.", rows, shown=8))
@@ -80,8 +85,7 @@ def _folds(source: Source) -> Iterator[str]:
 
 def _search(source: Source) -> Iterator[str]:
     spec, standings = source.run.spec, source.standings
-    statuses = ("complete", "pruned", "failed", "running")
-    tally = listing(f"{n:,} {status}" for status in statuses if (n := standings.count(status)))
+    tally = listing(f"{n:,} {status}" for status in STATUSES if (n := standings.count(status)))
     references = sum(not s.config.recipe.competes for s in source.ranked)
     yield (
         f"We tried {counted(len(source.ranked), 'configuration')} ({tally or 'none'}) with "
@@ -135,7 +139,7 @@ def _interval(ends: tuple[float, float]) -> str:
     return f"95% interval {ends[0]:.3f} to {ends[1]:.3f}"
 
 
-def _pairs(settings: dict[str, bool | int | float | str]) -> str:
+def _pairs(settings: Settings) -> str:
     return ", ".join(f"{name} = {value_text(value)}" for name, value in settings.items())
 
 

@@ -24,6 +24,7 @@ const template = {
 };
 const config = {
   displaylogo: false,
+  typesetMath: false,
   modeBarButtons: [["toImage", "resetScale2d"]],
   toImageButtonOptions: { format: "svg", filename: "figure" },
 };

@@ -18,6 +18,7 @@ from cbmtune.tuning.report.blocks import (
     Section,
     Table,
     Text,
+    share,
     spread,
 )
 from cbmtune.tuning.report.source import HeldOut, Source
@@ -50,16 +51,15 @@ def _curves(held_out: HeldOut) -> Iterator[Block]:
     classes, labels = held_out.classes, np.concatenate(held_out.labels)
     sizes, binary = np.bincount(labels, minlength=len(classes)), len(classes) == 2
     shown = [1] if binary else sorted(np.argsort(-sizes, kind="stable")[: len(plots.COLOURS)])
-    roc, precision = [_diagonal()], []
+    roc = [_diagonal()]
+    precision: list[plots.Json] = []
     for place, colour in zip(shown, plots.COLOURS, strict=False):
         folds = [
             roc_and_precision(own == place, prediction.classes[:, place])
             for own, prediction in zip(held_out.labels, held_out.predictions, strict=True)
             if 0 < (own == place).sum() < len(own)
         ]
-        for data, each in zip(
-            (roc, precision), np.moveaxis(folds, 0, 1) if folds else (), strict=False
-        ):
+        for data, each in zip((roc, precision), np.stack(folds, 1) if folds else (), strict=False):
             data += plots.banded(_GRID, each, classes[place], colour)[0 if binary else 1 :]
     if binary:
         precision.append(
@@ -115,9 +115,13 @@ def concepts(source: Source) -> Section:
         rows = list(_concept_rows(source.dataset, source.run.read_folds(), source.held_out))
         caption = (
             "Mean ± standard deviation over the folds that have both values. The bar runs from "
-            "guessing to perfect. A number counts as present above its median, and its error is "
-            "the mean absolute error, in its own unit."
+            "guessing to perfect."
         )
+        if continuous_columns(source.dataset.schema).any():
+            caption += (
+                " A number counts as present above its median, and its error is the mean absolute "
+                "error in its own unit."
+            )
         blocks = [
             Text(f"How well the winner reads each finding from the images. {_FLATTERED}"),
             Table("concepts", caption, rows, shown=30),
@@ -138,8 +142,7 @@ def _concept_rows(
     for column, name in enumerate(dataset.schema.columns):
         known, usable = ~np.isnan(truth[column]), ~np.isnan(auroc[column])
         row: dict[str, Cell] = {"concept": name, "subjects": int(known.sum())}
-        share = float(truth[column, known].mean()) if known.any() else None
-        row["present"] = None if share is None else Number(f"{share:.0%}", {"": share})
+        row["present"] = share(float(truth[column, known].mean())) if known.any() else None
         row |= {
             "folds": int(usable.sum()),
             "AUROC": Number("undefined", {"": np.nan}),

@@ -72,21 +72,13 @@ def _front(source: Source) -> Iterator[Block]:
     if len(names) < 2 or not front:
         return
 
-    def value(standing: Standing, name: str) -> float:
-        if name == "seconds":
-            return sum(fit.seconds for fit in standing.fits)
-        return standing.objective if name == "objective" else float(standing.scores(name).mean())
+    def values(own: list[Standing], name: str) -> list[float]:
+        return [float(standing.scores(name).mean()) for standing in own]
 
     def figure(x: str, y: str) -> Figure:
         groups = (("others", plots.GREY, everyone, 7), ("Pareto front", plots.BLUE, front, 11))
         data = [
-            plots.dots(
-                *([value(s, name) for s in own] for name in (x, y)),
-                name=label,
-                colour=colour,
-                tips=map(tip, own),
-                size=size,
-            )
+            plots.dots(values(own, x), values(own, y), label, colour, map(tip, own), size=size)
             for label, colour, own, size in groups
         ]
         axes = {"xaxis": plots.axis(metric_name(x)), "yaxis": plots.axis(metric_name(y))}
@@ -96,11 +88,11 @@ def _front(source: Source) -> Iterator[Block]:
     caption = "No configuration beats one on the front in all the objectives at once."
     yield Figures([figure(*pair) for pair in pairs], caption, min(3, len(pairs)))
     rows: list[dict[str, Cell]] = [
-        {"id": s.proposal.id, "model": name_of(s)}
-        | {metric_name(name): score(value(s, name)) for name in names}
-        for s in front
+        {"point": point, "id": s.proposal.id, "model": name_of(s), **_scores(s, names)}
+        for point, s in enumerate(front, 1)
     ]
-    yield Table("pareto-front", "The front's fold means.", rows)
+    yield Table("pareto-front", _SPREAD, rows)
+    yield Text("To choose a point:", f"{source.command('best')} --point 1")
 
 
 def variants(source: Source) -> Section:
@@ -114,7 +106,7 @@ def _comparisons(source: Source) -> Iterator[Block]:
             "Each variant's best after an equal number of tries is compared with the best of them, "
             "fold by fold. Where an interval crosses zero, these data cannot tell the two apart."
         )
-        labels = [_label(source, each) for each in summary.variants]
+        labels = [_label(each) for each in summary.variants]
         data = []
         for label, each in zip(labels, summary.variants, strict=True):
             colour, tips = plots.GREY if each.reference else plots.BLUE, [each.id]
@@ -125,8 +117,13 @@ def _comparisons(source: Source) -> Iterator[Block]:
         layout |= {"yaxis": plots.rows_axis()}
         yield Figures([Figure("", data, layout | plots.rule(0), 80 + 30 * len(data))])
         rows: list[dict[str, Cell]] = [
-            {"variant": label, "id": each.id, "tries": each.tried, name: score(each.score)}
-            | _test(each)
+            {
+                "variant": label,
+                "id": each.id,
+                "tries": each.tried,
+                name: score(each.score),
+                **_test(each),
+            }
             for label, each in zip(labels, summary.variants, strict=True)
         ]
         caption = "The corrected paired t-test, with p after Holm's correction."
@@ -141,9 +138,8 @@ def _comparisons(source: Source) -> Iterator[Block]:
         )
 
 
-def _label(source: Source, each: Comparison) -> str:
-    row = source.standings.all[each.id].proposal.row
-    return (row or each.variant) + " (reference)" * each.reference
+def _label(each: Comparison) -> str:
+    return each.variant + " (reference)" * each.reference
 
 
 def _test(each: Comparison) -> dict[str, Cell]:
