@@ -36,7 +36,7 @@ CONCEPTS = (SCRIPT, "@size_mm")
 ROWS = {
     "=SUM(A1) <i>": {"model": "mvcbm", "training": "joint", "alpha": [0.1, 1.0]},
     "007": {"model": "mvcbm", "training": "sequential", "concept_epochs": 2},
-    "box": {"model": "standard"},
+    "$box$ &lt;": {"model": "standard"},
     "wild": {"model": "coop", "optimiser": "sgd", "weight_decay": 1e30},
 }
 ONE = {"model": "mvcbm", "training": "joint", "alpha": 1.0}
@@ -115,9 +115,10 @@ def test_a_browser_draws_the_report_offline(awkward, tool, tmp_path):
             plot.locator(".js-line, .point").first.wait_for(state="attached")
         drawn = page.locator("section:has(.main-svg)").evaluate_all("all => all.map(s => s.id)")
         assert drawn == [name for name in SECTIONS[:9] if name != "concepts"]
-        legend = page.locator("#curves .plot").first.locator(".legendtext").all_text_contents()
+        legend = page.locator("#curves .key li").all_text_contents()
         assert sorted(legend) == sorted(CLASSES)
-        assert "=SUM(A1) <i>" in page.locator("#variants .ytick").all_text_contents()
+        ticks = page.locator("#variants .ytick").all_text_contents()
+        assert sorted(ticks) == ["$box$ &lt; (reference)", "007", "=SUM(A1) <i>"]
         assert page.locator("#concepts td:first-child").all_text_contents() == list(CONCEPTS)
         assert page.evaluate("document.documentElement.scrollWidth") == 400
         with page.expect_download() as download:
@@ -144,7 +145,7 @@ def test_the_page_and_its_exports_say_what_ran(awkward, tmp_path):
         return list(csv.DictReader(io.StringIO((tables / f"{name}.csv").read_text())))
 
     assert float(table("leaderboard")[0]["log loss"]) == pytest.approx(summary.raw)
-    assert [row["model"] for row in table("metrics")] == ["'=SUM(A1) <i>", "007", "box"]
+    assert [row["model"] for row in table("metrics")] == ["'=SUM(A1) <i>", "007", "$box$ &lt;"]
     winner = awkward.results.leaderboard[0]
     mean = np.mean([float(row["AUROC"]) for row in table("concepts")])
     assert mean == pytest.approx(float(winner["concept_auroc"]))
@@ -237,8 +238,15 @@ def test_wide_predictions_are_read_and_a_missing_one_costs_no_fit(local, make_da
 def test_the_answer_says_when_guessing_is_not_ruled_out(local, make_data, interval, warns):
     local(ONE, data=make_data(), sampler="grid")
     summary = json.loads((file := local.out / "summary.json").read_text())
-    file.write_text(json.dumps(summary | {"corrected": 0.7, "interval": interval}))
-    assert ("does not show" in read_page(local.out)["answer"]) == warns
+    nested = {"score": 0.654, "interval": [0.55, 0.75], "folds": [0.6, 0.708]}
+    summary |= {"corrected": 0.7, "interval": interval, "nested": nested}
+    file.write_text(json.dumps(summary))
+    text = read_page(local.out)
+    assert ("does not show" in text["answer"]) == warns
+    assert "0.654" in text["answer"] and "2 outer folds gave 0.654" in text["methods"]
+
+    file.write_text(json.dumps(summary | {"best_id": "an earlier winner"}))
+    assert "Do not quote" in read_page(local.out)["answer"]
 
 
 def test_shared_stages_are_counted_once_and_hparams_has_its_columns(local, make_data):

@@ -26,7 +26,8 @@ def score(value: float) -> Number:
 
 
 def share(value: float, bar: bool = False) -> Number:
-    return Number(f"{value:.0%}", {"": value}, value if bar else None)
+    text = "< 1%" if 0 < value < 0.01 else "> 99%" if 0.99 < value < 1 else f"{value:.0%}"
+    return Number(text, {"": value}, value if bar else None)
 
 
 def spread(folds: Array, bar: float | None = None) -> Number:
@@ -113,6 +114,8 @@ class Figures:
     caption: str = ""
     across: int = 1
     """How many stand side by side where there is room."""
+    key: Sequence[tuple[str, str]] = ()
+    """Names and colours, for figures too small to hold a legend."""
 
 
 @dataclass(frozen=True)

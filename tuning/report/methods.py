@@ -37,7 +37,7 @@ def section(source: Source) -> Section:
             }
             for name, value in settings_of(source.winner).items()
         ]
-        blocks.append(Table("settings", "The winner's settings.", rows, shown=8))
+        blocks.append(Table("settings", "The winner's settings.", rows, shown=40))
     return Section("methods", "Methods", blocks)
 
 
@@ -74,13 +74,14 @@ def _folds(source: Source) -> Iterator[str]:
         design = (
             f"{folds} random splits that each held out about {spec.holdout:.0%} of the subjects"
         )
-    if not source.dataset:
-        kind = "no group"
-    elif source.dataset.given_folds is not None:
-        kind = "the folds that came with the data, and no group"
-    else:
-        kind = "stratification by class and no group"
-    yield f"Models were scored by {design}, with {kind} on both sides of a split."
+    if folds == 1:
+        design = "a single split into training and validation subjects"
+    kind = "The splits"
+    if source.dataset:
+        given = source.dataset.given_folds is not None
+        kind += " came with the data and" if given else " were stratified by class and"
+    yield f"Models were scored by {design}."
+    yield f"{kind} kept each subject and group on one side."
 
 
 def _search(source: Source) -> Iterator[str]:

@@ -14,10 +14,10 @@ from cbmtune.tuning.report.blocks import (
     Cell,
     Figure,
     Figures,
-    Number,
     Section,
     Table,
     Text,
+    score,
     share,
     spread,
 )
@@ -53,14 +53,15 @@ def _curves(held_out: HeldOut) -> Iterator[Block]:
     shown = [1] if binary else sorted(np.argsort(-sizes, kind="stable")[: len(plots.COLOURS)])
     roc = [_diagonal()]
     precision: list[plots.Json] = []
-    for place, colour in zip(shown, plots.COLOURS, strict=False):
+    key = [(classes[place], colour) for place, colour in zip(shown, plots.COLOURS, strict=False)]
+    for place, (name, colour) in zip(shown, key, strict=True):
         folds = [
             roc_and_precision(own == place, prediction.classes[:, place])
             for own, prediction in zip(held_out.labels, held_out.predictions, strict=True)
             if 0 < (own == place).sum() < len(own)
         ]
         for data, each in zip((roc, precision), np.stack(folds, 1) if folds else (), strict=False):
-            data += plots.banded(_GRID, each, classes[place], colour)[0 if binary else 1 :]
+            data += plots.banded(_GRID, each, name, colour)[0 if binary else 1 :]
     if binary:
         precision.append(
             plots.line([0, 1], [labels.mean()] * 2, "", plots.GREY, dash="dot", width=1)
@@ -74,13 +75,13 @@ def _curves(held_out: HeldOut) -> Iterator[Block]:
         )
         what = f"{some} against the rest, as a mean over the folds."
     figures = [
-        _square("ROC", roc, "1 − specificity", "Sensitivity", not binary),
-        _square("Precision-recall", precision, "Sensitivity (recall)", "Precision", not binary),
+        _square("ROC", roc, "1 − specificity", "Sensitivity"),
+        _square("Precision-recall", precision, "Sensitivity (recall)", "Precision"),
         _calibration(labels, np.concatenate([each.classes for each in held_out.predictions])),
     ]
     yield Text(_FLATTERED)
     calibration = "Calibration pools the folds: on its diagonal, probabilities mean what they say."
-    yield Figures(figures, f"{what} {calibration}", across=3)
+    yield Figures(figures, f"{what} {calibration}", 3, () if binary else key)
 
 
 def _calibration(labels: Array, probabilities: Array) -> Figure:
@@ -94,19 +95,17 @@ def _calibration(labels: Array, probabilities: Array) -> Figure:
     tips = (f"{right[part].sum()} of {part.sum()} predictions" for part in parts)
     data = [_diagonal(), plots.dots(x, y, "", plots.BLUE, tips) | {"mode": "lines+markers"}]
     across = "Predicted probability" if binary else "Probability of the answer given"
-    return _square(
-        "Calibration", data, across, "Observed share" if binary else "Share right", False
-    )
+    return _square("Calibration", data, across, "Observed share" if binary else "Share right")
 
 
 def _diagonal() -> plots.Json:
     return plots.line([0, 1], [0, 1], "", plots.GREY, dash="dot", width=1)
 
 
-def _square(title: str, data: list[plots.Json], x: str, y: str, legend: bool) -> Figure:
+def _square(title: str, data: list[plots.Json], x: str, y: str) -> Figure:
     ends = {"range": [-0.02, 1.02], "dtick": 0.2}
     layout = {"xaxis": plots.axis(x, **ends), "yaxis": plots.axis(y, **ends)}
-    return Figure(title, data, {**layout, "showlegend": legend}, 300)
+    return Figure(title, data, {**layout, "showlegend": False}, 300)
 
 
 def concepts(source: Source) -> Section:
@@ -114,8 +113,8 @@ def concepts(source: Source) -> Section:
     if source.dataset and source.held_out:
         rows = list(_concept_rows(source.dataset, source.run.read_folds(), source.held_out))
         caption = (
-            "Mean ± standard deviation over the folds that have both values. The bar runs from "
-            "guessing to perfect."
+            "Mean ± standard deviation over the folds that have both values. Mean concept "
+            "AUROC takes the rows that have every fold. The bar runs from guessing to perfect."
         )
         if continuous_columns(source.dataset.schema).any():
             caption += (
@@ -124,7 +123,7 @@ def concepts(source: Source) -> Section:
             )
         blocks = [
             Text(f"How well the winner reads each finding from the images. {_FLATTERED}"),
-            Table("concepts", caption, rows, shown=30),
+            Table("concepts", caption, rows, shown=40),
         ]
     return Section("concepts", "Concepts", blocks)
 
@@ -141,16 +140,12 @@ def _concept_rows(
     errors = np.concatenate([abs(dataset.concepts[subjects] - said) for subjects, said in pairs])
     for column, name in enumerate(dataset.schema.columns):
         known, usable = ~np.isnan(truth[column]), ~np.isnan(auroc[column])
-        row: dict[str, Cell] = {"concept": name, "subjects": int(known.sum())}
-        row["present"] = share(float(truth[column, known].mean())) if known.any() else None
-        row |= {
-            "folds": int(usable.sum()),
-            "AUROC": Number("undefined", {"": np.nan}),
-            "AUPR": None,
-        }
+        own, row = auroc[column, usable], dict[str, Cell](concept=name)
         if usable.any():
-            own = auroc[column, usable]
             row["AUROC"] = spread(own, bar=max(0.0, 2 * float(own.mean()) - 1))
             row["AUPR"] = spread(aupr[column, usable])
             row["error"] = float(np.nanmean(errors[:, column])) if continuous[column] else None
-        yield row
+        else:
+            row |= {"AUROC": score(np.nan), "AUPR": score(np.nan), "error": None}
+        row["present"] = share(float(truth[column, known].mean())) if known.any() else None
+        yield row | {"subjects": int(known.sum()), "folds": int(usable.sum())}

@@ -21,7 +21,7 @@ from cbmtune.tuning.report.blocks import (
 )
 from cbmtune.tuning.report.searching import objective_text, tip
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import metric_name, name_of, p_text, signed_text
+from cbmtune.tuning.report.words import counted, listing, metric_name, name_of, p_text, signed_text
 from cbmtune.tuning.standings import Standing
 from cbmtune.tuning.summary import Comparison
 
@@ -39,12 +39,14 @@ def _leaderboard(source: Source) -> Iterator[Block]:
         id_ = standing.proposal.id
         note = "tied" if id_ in summary.tied else ""
         if standing.status != "complete":
-            note = f"{standing.status}, {len(standing.fits)}/{len(standing.keys)} folds"
+            done, folds = len(standing.fits), len(standing.keys)
+            note = standing.status + f", {done}/{folds} folds" * (done < folds)
         elif not standing.ranks or standing is source.winner:
             note = "winner" if standing.ranks else "reference"
-        row: dict[str, Cell] = {"rank": place if standing.ranks else None, "id": id_}
-        row |= {"model": name_of(standing), "note": note, "objective": score(standing.objective)}
-        row |= _scores(standing, (summary.metric, CONCEPT_AUROC)) | {"epochs": standing.epoch}
+        row: dict[str, Cell] = {"rank": place if standing.ranks else None}
+        row |= {"model": name_of(standing), **_scores(standing, (summary.metric, CONCEPT_AUROC))}
+        row |= {"objective": score(standing.objective), "note": note, "id": id_}
+        row["epochs"] = None if standing.config.recipe.solver else standing.epoch
         searched = source.searched.values.items()
         rows.append(row | {name: own.get(id_) for name, own in searched if name not in VARIANT})
     if not rows:
@@ -75,18 +77,23 @@ def _front(source: Source) -> Iterator[Block]:
     def values(own: list[Standing], name: str) -> list[float]:
         return [float(standing.scores(name).mean()) for standing in own]
 
+    groups = (("others", plots.GREY, everyone, 7), ("on the front", plots.BLUE, front, 11))
+
     def figure(x: str, y: str) -> Figure:
-        groups = (("others", plots.GREY, everyone, 7), ("Pareto front", plots.BLUE, front, 11))
         data = [
-            plots.dots(values(own, x), values(own, y), label, colour, map(tip, own), size=size)
-            for label, colour, own, size in groups
+            plots.dots(values(own, x), values(own, y), "", colour, map(tip, own), size=size)
+            for _, colour, own, size in groups
         ]
         axes = {"xaxis": plots.axis(metric_name(x)), "yaxis": plots.axis(metric_name(y))}
-        return Figure("Pareto front", data, axes)
+        return Figure("", data, axes, 260)
 
     pairs = list(combinations(names, 2))
-    caption = "No configuration beats one on the front in all the objectives at once."
-    yield Figures([figure(*pair) for pair in pairs], caption, min(3, len(pairs)))
+    yield Text(
+        f"The Pareto front trades off {listing(map(metric_name, names))}. No configuration beats "
+        "one of its points in all of them at once."
+    )
+    key = [(label, colour) for label, colour, _, _ in groups]
+    yield Figures([figure(*pair) for pair in pairs], "", min(3, len(pairs)), key)
     rows: list[dict[str, Cell]] = [
         {"point": point, "id": s.proposal.id, "model": name_of(s), **_scores(s, names)}
         for point, s in enumerate(front, 1)
@@ -102,9 +109,13 @@ def variants(source: Source) -> Section:
 def _comparisons(source: Source) -> Iterator[Block]:
     summary, name = source.summary, metric_name(source.summary.metric)
     if len(summary.variants) > 1:
+        which = "Each variant's best"
+        if source.run.spec.sampler != "grid":
+            tries = counted(summary.variants[0].tried, "configuration")
+            which += f" among its first {tries}, which may leave out the winner,"
         yield Text(
-            "Each variant's best after an equal number of tries is compared with the best of them, "
-            "fold by fold. Where an interval crosses zero, these data cannot tell the two apart."
+            f"{which} is compared with the best of them, fold by fold. Where an interval crosses "
+            "zero, these data cannot tell the two apart."
         )
         labels = [_label(each) for each in summary.variants]
         data = []
@@ -161,8 +172,17 @@ def _all_metrics(source: Source) -> Iterator[Block]:
         yield Text("No configuration is complete.", style="note")
         return
     order = [name for name in source.run.spec.rows if name in best] or list(best)
-    rows: list[dict[str, Cell]] = [{"model": name} | _scores(best[name], SCORES) for name in order]
     what = "row" if source.run.spec.rows else "variant"
-    caption = f"Every metric of each {what}'s best configuration, however many it tried. {_SPREAD}"
     marked = order.index(name_of(source.winner)) if source.winner else None
-    yield Table("metrics", caption, rows, shown=30, marked=marked)
+    corrected = tuple(name for name in SCORES if name.startswith("interven"))
+    for table, names, caption in (
+        (
+            "metrics",
+            tuple(name for name in SCORES if name not in corrected),
+            f"Every metric of each {what}'s best configuration, however many it tried.",
+        ),
+        ("intervened-metrics", corrected, "The same with their concepts corrected."),
+    ):
+        rows = [dict[str, Cell](model=name) | _scores(best[name], names) for name in order]
+        if len((made := Table(table, f"{caption} {_SPREAD}", rows, 30, marked)).columns) > 1:
+            yield made

@@ -134,9 +134,11 @@ def _settings(source: Source) -> Iterator[Block]:
 def _slice(source: Source, name: str, own: list[Standing], values: list[Value]) -> Figure:
     dimension = source.searched.dimensions[name]
     if isinstance(dimension, Range):
-        across = plots.axis(type="log", dtick=1, tickformat="~g") if dimension.log else plots.axis()
-        if dimension.log and dimension.high < 100 * dimension.low:
-            across["dtick"] = "D2"
+        across = plots.axis(tickformat="~g", tickangle=0)
+        if dimension.log:
+            low, high = np.log10([dimension.low, dimension.high]).tolist()
+            across |= {"type": "log", "dtick": "D2" if high - low < 1.3 else 1 + (high - low) // 4}
+            across["range"] = [low - 0.06 * (high - low), high + 0.06 * (high - low)]
     else:
         names = [plots.plain(value_text(value)) for value in dimension.values]
         across = plots.axis(tickvals=list(range(len(names))), ticktext=names)
