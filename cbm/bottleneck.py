@@ -1,5 +1,6 @@
 """Subjects as a target head sees them. Correcting a concept reruns that head and nothing else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from cbmtune.cbm.decision import Decision
 from cbmtune.cbm.heads import Outputs, TargetHead
 from cbmtune.cbm.inference import Logits
 from cbmtune.cbm.metrics import Array
@@ -16,6 +18,7 @@ from cbmtune.datasets.schema import Schema
 
 _CERTAIN = 3.0
 """The logit of a concept value that no training subject has."""
+_MOST_GAIN = 20.0
 _AT_ONCE = 512
 
 
@@ -31,16 +34,34 @@ class Scale(BaseModel):
 
     @classmethod
     def of(cls, balance: Balance, form: str, logits: Array, truth: Array) -> "Scale":
-        """From training subjects. As a logit, a value stands as the median of those who have it."""
-
-        def stand_ins(value: int) -> list[float]:
-            if form != "logits":
-                return [float(value)] * truth.shape[1]
-            medians = np.ma.median(np.ma.masked_array(logits, truth != value), 0)
-            return [float(median) for median in medians.filled((2 * value - 1) * _CERTAIN)]
-
+        """From training subjects' predicted logits and true values [n, K]."""
+        count = truth.shape[1]
+        absent, present = (
+            _stand_ins(logits, truth).tolist() if form == "logits" else ([0] * count, [1] * count)
+        )
         centre, spread = balance.centre.tolist(), balance.spread.tolist()
-        return cls(centre=centre, spread=spread, absent=stand_ins(0), present=stand_ins(1))
+        return cls(centre=centre, spread=spread, absent=absent, present=present)
+
+
+def _stand_ins(logits: Array, truth: Array) -> Array:
+    """[2, K] the logits that stand for an absent and for a present concept.
+
+    The mean logits of those who have each value rank subjects well. But they lie the closer
+    together the harder concepts are to predict, so that a corrected subject would look like an
+    average one, and get the commonest class. One gain for all concepts therefore moves them apart,
+    until corrected logits vary as much as predicted ones, in the directions in which those vary.
+    """
+    has = np.stack([truth == 0, truth == 1])
+    known, counts = has.any(0), has.sum(1)
+    known &= (known | np.isnan(truth)).all(0)  # A continuous concept has no part in it.
+    centre = np.sum(logits * known, 0, float) / np.maximum(known.sum(0), 1)
+    predicted = (logits - centre) * known
+    offsets = (has * predicted).sum(1) / np.maximum(counts, 1)
+    corrected = (has * offsets[:, None]).sum(0)
+    directions = predicted.T @ predicted
+    wanted, reached = (directions**2).sum(), (directions * (corrected.T @ corrected)).sum()
+    gain = min(np.sqrt(wanted / reached), _MOST_GAIN) if reached > 0 else 1
+    return np.where(counts > 0, centre + gain * offsets, [[-_CERTAIN], [_CERTAIN]])
 
 
 def as_prediction(logits: Logits, schema: Schema, scale: Scale | Balance) -> Prediction:
@@ -61,6 +82,10 @@ class Bottleneck:
     logits: Logits
     schema: Schema
     scale: Scale
+
+    @property
+    def dropped(self) -> Array:
+        return self.logits.dropped
 
     @torch.no_grad()
     def decide(self, known: Array | None = None) -> Prediction:
@@ -88,6 +113,35 @@ class Bottleneck:
             totals = self.head.scores(values, out.side).sum((0, 1))
             each = (torch.autograd.grad(total, values, retain_graph=True)[0] for total in totals)
             return np.asarray(sum(gradient[0].abs() for gradient in each))
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A model's members before the same subjects. They are calibrated, then averaged."""
+
+    members: Sequence[Bottleneck]
+    decision: Decision
+
+    @property
+    def schema(self) -> Schema:
+        return self.members[0].schema
+
+    @property
+    def dropped(self) -> Array:
+        return _mean([member.dropped for member in self.members])
+
+    def decide(self, known: Array | None = None) -> Prediction:
+        each = [member.decide(known) for member in self.members]
+        classes = _mean([self.decision.calibrated(own.classes) for own in each])
+        return Prediction(classes, _mean([own.concepts for own in each]))
+
+    def weights(self) -> Array:
+        return _mean([member.weights() for member in self.members])
+
+
+def _mean(arrays: Sequence[Array]) -> Array:
+    """Summed in float64, so that equal values stay as they are."""
+    return np.asarray(np.mean(arrays, 0, float), arrays[0].dtype)
 
 
 def _tensor(values: Array) -> Tensor:

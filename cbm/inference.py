@@ -25,6 +25,10 @@ class Logits:
     dropped: Array
     """[n, K] concept probabilities, averaged over passes with dropout."""
 
+    @classmethod
+    def joined(cls, parts: Sequence["Logits"]) -> "Logits":
+        return cls(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+
     def of(self, subjects: Array | slice) -> "Logits":
         return Logits(*(values[subjects] for values in vars(self).values()))
 

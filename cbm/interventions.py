@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cbmtune.cbm.bottleneck import Bottleneck
+from cbmtune.cbm.bottleneck import Bottleneck, Panel
 from cbmtune.cbm.metrics import METRICS, Array, Measured
 from cbmtune.cbm.scoring import INTERVENTION_AREA, continuous_columns
 from cbmtune.datasets.schema import Schema
@@ -20,14 +20,14 @@ def _by_concept(values: Array, schema: Schema) -> Array:
     return np.maximum.reduceat(values, [columns.start for columns in schema.slices], 1)
 
 
-def uncertainty(bottleneck: Bottleneck) -> Array:
+def uncertainty(bottleneck: Bottleneck | Panel) -> Array:
     """CUS [n, G]: the entropy in bits of the mean prediction under dropout. 0 for a number."""
-    p = np.clip(bottleneck.logits.dropped, 1e-7, 1 - 1e-7)
+    p = np.clip(bottleneck.dropped, 1e-7, 1 - 1e-7)
     entropy = -(p * np.log2(p) + (1 - p) * np.log2(1 - p))
     return _by_concept(entropy * ~continuous_columns(bottleneck.schema), bottleneck.schema)
 
 
-def influence(bottleneck: Bottleneck) -> Array:
+def influence(bottleneck: Bottleneck | Panel) -> Array:
     """CWS [n, G]: probability × weight, scaled to a maximum of 1 for each subject."""
     schema = bottleneck.schema
     p = np.where(continuous_columns(schema), 1, bottleneck.decide().concepts)
@@ -36,7 +36,9 @@ def influence(bottleneck: Bottleneck) -> Array:
 
 
 def priorities(
-    bottleneck: Bottleneck, mix: tuple[float, float, float], certainties: Array | None = None
+    bottleneck: Bottleneck | Panel,
+    mix: tuple[float, float, float],
+    certainties: Array | None = None,
 ) -> Array:
     """[n, G] k1 CUS + k2 CWS + k3 SCS, where SCS is the supervisor's certainty [n, K]."""
     scores = mix[0] * uncertainty(bottleneck) + mix[1] * influence(bottleneck)
@@ -69,7 +71,7 @@ def steps(schema: Schema) -> list[int]:
     return sorted({round(step * count / _STEPS) for step in range(_STEPS + 1)})
 
 
-def correct(bottleneck: Bottleneck, said: Array, priority: Array) -> Iterator[Array]:
+def correct(bottleneck: Bottleneck | Panel, said: Array, priority: Array) -> Iterator[Array]:
     """Class probabilities [n, C] at each of `steps`, highest priority first and blanks last."""
     schema = bottleneck.schema
     priority = np.where(np.isnan(_by_concept(said, schema)), -np.inf, priority)
@@ -85,7 +87,9 @@ def area(curve: Measured, schema: Schema) -> Measured:
     return Measured(*(np.trapezoid(part, at, axis=0) for part in curve))
 
 
-def intervention_scores(bottleneck: Bottleneck, truth: Array, labels: Array) -> dict[str, Measured]:
+def intervention_scores(
+    bottleneck: Bottleneck | Panel, truth: Array, labels: Array
+) -> dict[str, Measured]:
     """The metrics with every concept corrected, and the area under AUROC in a random order."""
     order = np.random.default_rng(0).random((len(labels), len(bottleneck.schema.concepts)))
     answers = np.stack(list(correct(bottleneck, truth, order)))

@@ -2,22 +2,21 @@
 
 import copy
 import hashlib
-import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field
 from safetensors.torch import load, save
-from torch import Tensor, nn
+from torch import Tensor
 
-from cbmtune.cbm.bottleneck import Bottleneck, Scale
-from cbmtune.cbm.config import Config
+from cbmtune.cbm.bottleneck import Bottleneck, Panel
+from cbmtune.cbm.card import FORMAT, Card
+from cbmtune.cbm.card_text import markdown
 from cbmtune.cbm.encoders import Encoder, Encoders
-from cbmtune.cbm.feed import Feed, Views
+from cbmtune.cbm.feed import Feed, Views, send
 from cbmtune.cbm.heads import Blueprint
-from cbmtune.cbm.inference import infer
+from cbmtune.cbm.inference import Logits, infer
 from cbmtune.cbm.metrics import Array
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.plugins import require_consent
@@ -26,71 +25,97 @@ from cbmtune.cbm.stack import default_device
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage import Store, open_store
-from cbmtune.datasets.images import Preparation
-from cbmtune.datasets.schema import Schema
 
-FORMAT = 1
-CARD, WEIGHTS = "model.json", "model.safetensors"
+WEIGHTS, CARD_TEXT = "model.safetensors", "model-card.md"
 _SUBJECTS_AT_ONCE = 16
 
-
-class Card(BaseModel):
-    """Everything about a model but its weights."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    format: int = FORMAT
-    version: str
-    config: Config
-    architecture: str
-    positions: int = Field(ge=1, le=8)
-    """How many views have an encoder of their own."""
-    meaning: Schema
-    preparation: Preparation
-    scale: Scale
-    data: str
-    """The fingerprint of the training data."""
-    weights_sha256: str = ""
+Weights = Mapping[str, Tensor]
 
 
-def serialise(weights: Mapping[str, Tensor]) -> bytes:
+def serialise(weights: Weights) -> bytes:
     return save({name: value.detach().cpu().contiguous() for name, value in weights.items()})
+
+
+def frozen_state(encoder: Encoders) -> dict[str, Tensor]:
+    """What training leaves as it is, and so is the same in every copy and every fold."""
+    first = encoder.each[0]
+    trained = first.trained_state()
+    return {name: value for name, value in first.state_dict().items() if name not in trained}
+
+
+@dataclass(frozen=True)
+class _Member:
+    encoder: Encoders
+    heads: Heads
+
+    def answer(self, feed: Feed, doubt: bool) -> Logits:
+        """For all the subjects of a feed of the frozen part's output."""
+
+        def encode(views: Views) -> Tensor:
+            vectors: Tensor = self.encoder(views.rows, views.positions)
+            return vectors
+
+        subjects, copies = [np.arange(len(feed.counts))], np.zeros(1, int)
+        return infer(self.heads, encode, feed, subjects, copies, _SUBJECTS_AT_ONCE, doubt)[0]
 
 
 @dataclass(frozen=True)
 class Model:
+    """One refitted member, or one for each fold. They share the encoder's frozen part."""
+
     card: Card
-    encoder: Encoders
-    heads: Heads
+    members: tuple[_Member, ...]
     seen: Array
     """The first 64 bits of each training view's hash, by which `evaluate` knows them again."""
+
+    @classmethod
+    def of(cls, card: Card, frozen: Weights, trained: list[Weights], seen: Array) -> "Model":
+        """From `frozen_state`, and each member's `Stack.weights`."""
+        config, device = card.config, default_device()
+        start = Encoder(config, Pretrained(architecture=card.architecture), "float32")
+        start.load_state_dict({**start.trained_state(), **frozen})
+        members: list[_Member] = []
+        for weights in trained:
+            if members and config.finetune == "none":
+                encoder = members[0].encoder
+            else:
+                encoder = Encoders(start, card.positions, config.branches).eval()
+            own = encoder.trained_state()
+            for name, tensor in own.items():
+                tensor.copy_(weights[name])
+            heads = Heads(Blueprint(config, card.meaning, [(0,)], encoder.width), "joint").eval()
+            heads.load_state_dict({name: w for name, w in weights.items() if name not in own})
+            members.append(_Member(encoder.to(device), heads.to(device)))
+        return cls(card, tuple(members), seen)
 
     @classmethod
     def load(cls, uri: str, trust: bool = False) -> "Model":
         """`trust` lets it import a user's own encoder or model."""
         store = open_store(uri)
-        card = _read_card(store)
+        card = validate(Card, FORMAT.read(store), f"{store.uri}/{FORMAT.file}")
         require_consent([card.config.model, card.architecture], trust, store.uri)
         content = store.read(WEIGHTS) if store.exists(WEIGHTS) else b""
         if hashlib.sha256(content).hexdigest() != card.weights_sha256:
             raise UserError(f"{store.uri}/{WEIGHTS} is missing or damaged. Copy or train it again.")
         weights = load(content)
-        seen = weights.pop("seen").numpy()
-        start = Encoder(card.config, Pretrained(architecture=card.architecture), "float32")
-        encoder = Encoders(start, card.positions, card.config.branches)
-        heads = Heads(Blueprint(card.config, card.meaning, [(0,)], encoder.width), "joint")
-        whole = nn.ModuleDict({"encoder": encoder, "heads": heads})
-        whole.load_state_dict(weights)
-        whole.to(default_device())
-        return cls(card, encoder, heads, seen)
+
+        def part(prefix: str) -> Weights:
+            return {n.removeprefix(prefix): w for n, w in weights.items() if n.startswith(prefix)}
+
+        trained = [part(f"member.{number}.") for number in range(len(card.scales))]
+        return cls.of(card, part("frozen."), trained, weights["seen"].numpy())
 
     def save(self, store: Store) -> None:
-        """The card is written last, so that a half-saved model never looks whole."""
-        whole = nn.ModuleDict({"encoder": self.encoder, "heads": self.heads})
-        content = serialise(whole.state_dict() | {"seen": torch.from_numpy(self.seen)})
+        """`model.json` is written last, so that a half-saved model never looks whole."""
+        parts = {"frozen": frozen_state(self.members[0].encoder)}
+        for number, member in enumerate(self.members):
+            parts[f"member.{number}"] = member.heads.state_dict() | member.encoder.trained_state()
+        weights = {f"{part}.{n}": w for part, own in parts.items() for n, w in own.items()}
+        content = serialise(weights | {"seen": torch.from_numpy(self.seen)})
         card = self.card.model_copy(update={"weights_sha256": hashlib.sha256(content).hexdigest()})
         store.write(WEIGHTS, content)
-        store.write(CARD, card.model_dump_json(indent=2, by_alias=True).encode())
+        store.write(CARD_TEXT, markdown(card).encode())
+        store.write(FORMAT.file, card.model_dump_json(indent=2, by_alias=True).encode())
 
     def corrections(self, typed: Mapping[str, str]) -> Array:
         """[K] concept values as a user types them, NaN for the concepts that are not named."""
@@ -106,37 +131,28 @@ class Model:
             values[columns] = concept.encode(text)
         return values
 
-    def look(self, pixels: Array, offsets: Array, doubt: bool = False) -> Bottleneck:
-        """Run everything below the target head on packed views."""
-        assert self.heads.upper is not None
-        first = self.encoder.eval().each[0]
-        feed = Feed(pixels, offsets, first.mean.device).for_fusion(self.card.config.fusion)
+    def look(self, pixels: Array, offsets: Array, doubt: bool = False) -> Panel:
+        """Run everything below the target heads on packed views."""
+        feeds, card = self._frozen(pixels, offsets), self.card
+        answers = [[member.answer(feed, doubt) for member in self.members] for feed in feeds]
+        bottlenecks = []
+        for member, scale, *own in zip(self.members, card.scales, *answers, strict=True):
+            head = copy.deepcopy(member.heads.upper).cpu()
+            bottlenecks.append(Bottleneck(head, Logits.joined(own), card.meaning, scale))
+        return Panel(bottlenecks, card.decision)
 
-        def encode(views: Views) -> Tensor:
-            vectors: Tensor = self.encoder(first.frozen(views.rows), views.positions)
-            return vectors
-
-        subjects, copies = [np.arange(len(offsets) - 1)], np.zeros(1, int)
-        [logits] = infer(self.heads, encode, feed, subjects, copies, _SUBJECTS_AT_ONCE, doubt)
-        head = copy.deepcopy(self.heads.upper).cpu()
-        return Bottleneck(head, logits, self.card.meaning, self.card.scale)
+    def _frozen(self, pixels: Array, offsets: Array) -> Iterator[Feed]:
+        """The frozen part's output, for a few subjects at a time."""
+        first = self.members[0].encoder.each[0]
+        device = first.mean.device
+        counts = Feed(pixels[:0], offsets, device).for_fusion(self.card.config.fusion).counts
+        for start in range(0, len(counts), _SUBJECTS_AT_ONCE):
+            own = counts[start : start + _SUBJECTS_AT_ONCE]
+            views = [pixels[at : at + n] for at, n in zip(offsets[start:], own, strict=False)]
+            rows = first.frozen(send(np.concatenate(views), device))
+            yield Feed(rows.cpu().numpy(), np.cumsum([0, *own]), device)
 
 
 def short_hashes(view_hashes: Array) -> Array:
     """Views' hexadecimal hashes, cut to one integer each."""
     return np.frombuffer(bytearray.fromhex("".join(view_hashes.astype("U16"))), "<i8")
-
-
-def _read_card(store: Store) -> Card:
-    try:
-        document = json.loads(store.read(CARD))
-    except FileNotFoundError:
-        raise UserError(f"{store.uri} holds no model. Make one with `cbm-tune train`.") from None
-    except ValueError:
-        raise UserError(f"{store.uri}/{CARD} is damaged. Copy or train it again.") from None
-    if isinstance(document, dict) and document.get("format", FORMAT) != FORMAT:
-        raise UserError(
-            f"{store.uri} is a model of format {document['format']}, and this cbm-tune reads "
-            f"format {FORMAT}. Upgrade cbm-tune."
-        )
-    return validate(Card, document, f"{store.uri}/{CARD}")

@@ -1,16 +1,17 @@
-"""Training one configuration on all of a data set, into a model that can be saved."""
+"""Making a model that can be saved: by training on all of a data set, or from trained members."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from cbmtune import __version__
 from cbmtune.cbm.batches import Member
 from cbmtune.cbm.bottleneck import Scale
+from cbmtune.cbm.card import Card, TrainingData
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.feed import Inputs
 from cbmtune.cbm.hardware import native_precision
-from cbmtune.cbm.model import Card, Model, short_hashes
+from cbmtune.cbm.model import Model, Weights, frozen_state, short_hashes
 from cbmtune.cbm.pretrained import Pretrained
 from cbmtune.cbm.stack import Stack, default_device
 from cbmtune.cluster.errors import UserError
@@ -41,13 +42,19 @@ def refit(
     lower = Stack.on_views(members, stage, inputs, pretrained)
     train(lower, config.epochs if stage == "joint" else config.concept_epochs)
     [logits] = lower.predict([everyone])
+    weights = lower.weights(0)
     if stage == "concepts":
         upper = Stack.on_concepts(members, inputs, [np.hstack([logits.concepts, logits.side])])
-        lower.heads.upper = train(upper, config.epochs).heads.upper
+        weights |= train(upper, config.epochs).weights(0)
+    scale = Scale.of(lower.balance(0), config.bottleneck, logits.concepts, dataset.concepts)
+    return assemble(config, inputs, pretrained, [(weights, scale)])
 
-    encoder = inputs.encoder(config, pretrained) if lower.encoder is None else lower.encoder
-    for each in encoder.each:
-        each.precision = "float32"
+
+def assemble(
+    config: Config, inputs: Inputs, pretrained: Pretrained, members: Sequence[tuple[Weights, Scale]]
+) -> Model:
+    """The model of members that were trained on these inputs, from each one's `Stack.weights`."""
+    dataset, encoder = inputs.dataset, inputs.encoder(config, pretrained)
     card = Card(
         version=__version__,
         config=config,
@@ -55,7 +62,8 @@ def refit(
         positions=encoder.positions,
         meaning=dataset.schema,
         preparation=dataset.preparation,
-        scale=Scale.of(lower.balance(0), config.bottleneck, logits.concepts, dataset.concepts),
-        data=dataset.fingerprint,
+        data=TrainingData.of(dataset),
+        scales=tuple(scale for _, scale in members),
     )
-    return Model(card, encoder, lower.heads, np.unique(short_hashes(dataset.view_hashes)))
+    seen = np.unique(short_hashes(dataset.view_hashes))
+    return Model.of(card, frozen_state(encoder), [weights for weights, _ in members], seen)

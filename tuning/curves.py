@@ -1,26 +1,24 @@
 """`interventions`: how the answer changes as concepts are corrected, for a run or for a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from safetensors.torch import load
 
 from cbmtune.cbm import interventions as policy
-from cbmtune.cbm.batches import Member
-from cbmtune.cbm.bottleneck import Bottleneck
+from cbmtune.cbm.bottleneck import Panel
 from cbmtune.cbm.feed import Inputs
 from cbmtune.cbm.metrics import METRICS, Array, Measured
 from cbmtune.cbm.model import Model
 from cbmtune.cbm.plugins import require_consent
-from cbmtune.cbm.stack import Stack, default_device
+from cbmtune.cbm.stack import default_device
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.tuning import kept
+from cbmtune.tuning.origins import Origin
 from cbmtune.tuning.predicting import labelled_data, loaded, look
 from cbmtune.tuning.run import read_run
-from cbmtune.tuning.search import read_standings
+from cbmtune.tuning.summary import best
 
 _RANDOM_ORDERS = 10
 
@@ -88,7 +86,7 @@ def interventions(
 
 def _curve(
     dataset: Dataset,
-    folds: Sequence[tuple[Bottleneck, Array]],
+    folds: Sequence[tuple[Panel, Array]],
     metric: str,
     error: float,
     mix: tuple[float, float, float] | None,
@@ -106,8 +104,8 @@ def _curve(
             sure = None if dataset.certainties is None else dataset.certainties[subjects]
             priority = policy.priorities(bottleneck, mix, sure) + 1e-9 * priority
         answers = np.stack(list(policy.correct(bottleneck, said[subjects], priority)))
-        scores.append(METRICS[metric](labels, answers).value)
-        right = answers.argmax(-1) == labels
+        scores.append(bottleneck.decision.measure(metric, labels, answers).value)
+        right = bottleneck.decision.labels(answers) == labels
         changes = np.stack([right & ~right[0], ~right & right[0], right == right[0]])
         counts.append(changes @ np.eye(len(schema.classes))[labels] / rounds)
     mean = np.mean(scores, 0)
@@ -118,21 +116,12 @@ def _curve(
     return Curve(mean.tolist(), float(policy.area(Measured(mean, mean), schema).value), *by_class)
 
 
-def _out_of_fold(uri: str, trust: bool) -> tuple[Dataset, list[tuple[Bottleneck, Array]]]:
+def _out_of_fold(uri: str, trust: bool) -> tuple[Dataset, list[tuple[Panel, Array]]]:
+    """The winner's fold models, with the calibration and threshold that `train` would give."""
     run = read_run(uri)
-    if not (leaders := read_standings(run).leaders):
-        raise UserError(f"{run.spec.out} has no winner yet. See `cbm-tune status`.")
-    winner, dataset = leaders[0], run.dataset()
-    config, everyone = winner.config, np.arange(len(dataset))
+    origin = Origin.of(run, best(uri).id, run.dataset())
+    config = origin.standing.config
     require_consent([config.model, run.pretrained(config).architecture], trust, uri)
-    inputs = Inputs(dataset, run.precision, default_device())
-
-    def folds() -> Iterator[tuple[Bottleneck, Array]]:
-        for fold, subjects in enumerate(run.read_folds()):
-            member = Member(config, np.delete(everyone, subjects), run.fold_seed(fold))
-            stack = Stack.on_views([member], "joint", inputs, run.pretrained(config))
-            for name in kept.weight_names(winner, fold):
-                stack.load(0, load(kept.read(run, name)))
-            yield stack.bottleneck(0, stack.predict([everyone], doubt=True)[0], subjects), subjects
-
-    return dataset, list(folds())
+    decision, _ = origin.decision()
+    folds = origin.folds(Inputs(origin.dataset, run.precision, default_device()), doubt=True)
+    return origin.dataset, [(Panel([own], decision), subjects) for _, own, subjects in folds]

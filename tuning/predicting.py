@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cbmtune.cbm.bottleneck import Bottleneck
+from cbmtune.cbm.bottleneck import Panel
 from cbmtune.cbm.interventions import influence, priorities
 from cbmtune.cbm.metrics import Array
 from cbmtune.cbm.model import Model
@@ -36,6 +36,9 @@ class Answer:
 
     label: str
     probabilities: dict[str, float]
+    calibrated: bool
+    threshold: float | None
+    """The last class is the label from this probability up. If None, the likeliest one is."""
     concepts: dict[str, Finding]
     check_first: str | None
     """Of the concepts that are not set, the highest in uncertainty plus weight."""
@@ -57,9 +60,14 @@ def predict(
     bottleneck = model.look(pixels, np.array([0, len(pixels)]), doubt=True)
     prediction, schema = bottleneck.decide(known), card.meaning
     probabilities = dict(zip(schema.classes, prediction.classes[0].tolist(), strict=True))
-    label = max(probabilities, key=probabilities.__getitem__)
+    decision = card.decision
+    label, calibrated = (
+        schema.classes[decision.labels(prediction.classes)[0]],
+        bool(decision.calibration),
+    )
+    answer = Answer(label, probabilities, calibrated, decision.threshold, {}, None)
     if not card.config.recipe.has_concepts:
-        return Answer(label, probabilities, {}, None)
+        return answer
     findings, open_ones = {}, {}
     weights, urgency = influence(bottleneck)[0].tolist(), priorities(bottleneck, (1, 1, 0))[0]
     for concept, columns, weight, urgent in zip(
@@ -71,9 +79,8 @@ def predict(
         )
         if not corrected:
             open_ones[concept.name] = urgent
-    return Answer(
-        label, probabilities, findings, max(open_ones, key=open_ones.__getitem__, default=None)
-    )
+    first = max(open_ones, key=open_ones.__getitem__, default=None)
+    return replace(answer, concepts=findings, check_first=first)
 
 
 def predict_data(
@@ -83,7 +90,7 @@ def predict_data(
     corrections: Mapping[str, str] | None = None,
     trust: bool = False,
 ) -> list[dict[str, object]]:
-    """A row for each subject: `id`, `prediction`, `p_<class>` and `c_<concept>`."""
+    """A row a subject: `id`, `prediction`, any `threshold`, `p_<class>` and `c_<concept>`."""
     model = loaded(model, trust)
     schema, known = model.card.meaning, model.corrections(corrections or {})
     dataset = _in_columns_of(open_dataset(str(data), split), schema)
@@ -91,11 +98,17 @@ def predict_data(
     names = [f"p_{name}" for name in schema.classes]
     names += [f"c_{name}" for name in schema.columns if model.card.config.recipe.has_concepts]
     numbers = np.hstack([prediction.classes, prediction.concepts], dtype=float)[:, : len(names)]
-    rows = zip(
-        dataset.ids.tolist(), prediction.classes.argmax(1), numbers.round(6).tolist(), strict=True
-    )
+    decision = model.card.decision
+    rule = {} if decision.threshold is None else {"threshold": round(decision.threshold, 6)}
+    labels = decision.labels(prediction.classes)
+    rows = zip(dataset.ids.tolist(), labels, numbers.round(6).tolist(), strict=True)
     return [
-        {"id": id_, "prediction": schema.classes[label], **dict(zip(names, row, strict=True))}
+        {
+            "id": id_,
+            "prediction": schema.classes[label],
+            **rule,
+            **dict(zip(names, row, strict=True)),
+        }
         for id_, label, row in rows
     ]
 
@@ -120,7 +133,7 @@ def labelled_data(
     return _in_columns_of(shifted(dataset, shift or Shift()), own)
 
 
-def look(model: Model, dataset: Dataset, doubt: bool = False) -> Bottleneck:
+def look(model: Model, dataset: Dataset, doubt: bool = False) -> Panel:
     for step in _MUST_AGREE:
         ours, theirs = getattr(model.card.preparation, step), getattr(dataset.preparation, step)
         if ours != theirs:
@@ -131,9 +144,7 @@ def look(model: Model, dataset: Dataset, doubt: bool = False) -> Bottleneck:
     return model.look(dataset.pixels(model.card.config.size), dataset.offsets, doubt)
 
 
-def decide(
-    model: Model, dataset: Dataset, bottleneck: Bottleneck, known: Array | None
-) -> Prediction:
+def decide(model: Model, dataset: Dataset, bottleneck: Panel, known: Array | None) -> Prediction:
     """The model that reads true concepts takes them from the data, where they are not `known`."""
     if model.card.config.recipe.oracle:
         known = (

@@ -45,14 +45,31 @@ def test_concepts_are_corrected_by_priority_and_blanks_are_passed_over(bottlenec
     assert odds == pytest.approx([1.4, 0.5 + 1.8 - 9, 1 + 1.8 - 9, 1 + 1.8 - 9], abs=1e-4)
 
 
-def test_on_logits_a_value_stands_as_the_median_of_those_who_have_it():
-    balance = Balance(*np.ones((4, 2)))
-    logits, truth = (
-        np.array([[-9, -1, -2, 4, 50], [1, 2, 3, 4, 5]]).T,
-        np.array([[0, 0, 0, 1, NAN], [1] * 5]).T,
-    )
-    scale = Scale.of(balance, "logits", logits, truth)
-    assert (scale.absent, scale.present) == ([-2, -3], [4, 3])
+def test_logits_that_the_truth_settles_stand_for_themselves():
+    logits = np.array([[-2, -2, -2, 4, 50], [3, 3, 3, 3, 3], [9, -9, 5, 1, 0]]).T
+    truth = np.array([[0, 0, 0, 1, NAN], [1] * 5, [7.5, 0, 3, 1, 1]]).T
+    scale = Scale.of(Balance(*np.ones((4, 3))), "logits", logits, truth)
+    assert scale.absent[:2] + scale.present[:2] == pytest.approx([-2, -3, 4, 3])
+
+
+def test_correcting_concepts_that_are_hard_to_predict_keeps_the_rarer_class():
+    """Each logit is mostly one noisy guess at the label, as a joint model learns them."""
+    random = np.random.default_rng(0)
+    labels = random.random(2000) < 0.3
+    truth = (random.random((2000, 3)) < np.where(labels, 0.8, 0.2)[:, None]).astype(np.float32)
+    guess = labels + random.normal(0, 1, 2000) - 0.95
+    logits = (guess[:, None] + random.normal(0, 0.2, truth.shape)).astype(np.float32)
+    head = TargetHead(
+        Blueprint(Config(target_layers="none", bottleneck="logits"), SCHEMA, [(0,)], 0)
+    ).eval()
+    head.classes.weight.data = torch.tensor([[[0.0, 1]] * 3])
+    head.classes.bias.data.zero_()
+    scale = Scale.of(Balance(*np.ones((4, 3))), "logits", logits, truth)
+    nothing = logits[:, :0]
+    bottleneck = Bottleneck(head, Logits(logits, nothing, nothing, nothing), SCHEMA, scale)
+    before, after = logits.sum(1) > 0, bottleneck.decide(truth).classes[:, 1] > 0.5
+    assert after[labels].mean() > before[labels].mean() > 0.4
+    assert after[~labels].mean() < before[~labels].mean()
 
 
 def test_a_fallible_supervisor_is_wrong_at_the_given_rate(digits):

@@ -96,7 +96,8 @@ def test_a_correction_sets_a_whole_concept_and_no_other(model, bottleneck):
 
 def test_it_loads_to_equal_predictions(model, measured_digits, tmp_path):
     model.save(open_store(tmp_path))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.json", "model.safetensors"]
+    files = {path.name for path in tmp_path.iterdir()}
+    assert files == {"model.json", "model.safetensors", "model-card.md"}
     offsets, both = measured_digits.offsets[:41], (model, Model.load(str(tmp_path)))
     ours, loaded = (m.look(measured_digits.pixels(8), offsets).decide() for m in both)
     np.testing.assert_array_equal(loaded.classes, ours.classes)

@@ -1,12 +1,15 @@
 """A model's answers and scores as plain text."""
 
+import math
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from cbmtune.tuning.text import score_text, text_table
 
 if TYPE_CHECKING:
+    from cbmtune.tuning.correction import Estimate
     from cbmtune.tuning.curves import Curves
-    from cbmtune.tuning.evaluating import Evaluation
+    from cbmtune.tuning.evaluating import Evaluation, Scores
     from cbmtune.tuning.predicting import Answer
 
 
@@ -24,12 +27,24 @@ def describe_answer(answer: "Answer") -> str:
     classes = text_table(
         [["class", "probability"], *([name, score_text(p)] for name, p in likeliest)]
     )
-    parts = [f"Prediction: {answer.label}", classes]
+    parts = [f"Prediction: {answer.label}\n{_reason(answer)}", classes]
     if findings:
         parts.append(text_table([["concept", "value", "probability", "weight"], *findings]))
     if answer.check_first:
         parts.append(f"Check first: {answer.check_first}")
     return "\n\n".join(parts)
+
+
+def _reason(answer: "Answer") -> str:
+    if answer.threshold is None:
+        state = "calibrated" if answer.calibrated else "not calibrated"
+        return f"It is the likeliest class. Probabilities are {state}."
+    positive, probability = list(answer.probabilities.items())[-1]
+    side = "reaches" if answer.label == positive else "is below"
+    return (
+        f"The calibrated probability of {positive}, {probability:.3f}, {side} the model's "
+        f"threshold of {answer.threshold:.3f}."
+    )
 
 
 def describe_curves(curves: "Curves") -> str:
@@ -48,24 +63,71 @@ def describe_curves(curves: "Curves") -> str:
         [
             f"{curves.metric} by the number of concepts corrected, in each order:",
             text_table([["concepts", *orders], *rows, areas]),
-            "Predictions with every concept corrected:",
+            "Labels with every concept corrected:",
             text_table([["class", "corrected", "spoiled", "unchanged"], *counts]),
         ]
     )
 
 
 def describe_evaluation(evaluation: "Evaluation") -> str:
-    rows = [
-        [name, score_text(score.value), " to ".join(map(score_text, score.interval))]
-        for name, score in evaluation.scores.items()
+    rule = "Labels are the likeliest class."
+    if evaluation.threshold is not None:
+        rule = f"Labels are called at the model's threshold of {evaluation.threshold:.3f}."
+    rule += "" if evaluation.calibrated else " Probabilities are not calibrated."
+    scores = [[name, _estimate(score)] for name, score in evaluation.scores.items()]
+    at = f"sensitivity at specificity {evaluation.specificity:g}"
+    rates = {name: _rates(own, at) for name, own in evaluation.rates.items()}
+    parts = [
+        f"{evaluation.subjects} subjects of the split '{evaluation.split}'. {rule}",
+        text_table([["metric", "score (95% interval)"], *scores]),
+        _grid("class", rates),
     ]
-    lines = [f"{evaluation.subjects} subjects of the split '{evaluation.split}'.", ""]
-    lines.append(text_table([["metric", "score", "95% interval"], *rows]))
+    if evaluation.concepts:
+        parts.append(_grid("concept", evaluation.concepts))
+    for column, values in evaluation.by.items():
+        parts.append(_grid(column, {_part(v, own): _main(own) for v, own in values.items()}))
     if evaluation.impurity is not None:
-        lines.append(f"\nOracle impurity score: {evaluation.impurity:.3f} (0 is best)")
+        parts.append(f"Oracle impurity score: {evaluation.impurity:.3f} (0 is best)")
+    return "\n\n".join([*parts, *_overlaps(evaluation)])
+
+
+def _overlaps(evaluation: "Evaluation") -> Iterator[str]:
     if evaluation.seen:
-        lines.append(
-            f"\nThe model was trained on images of {evaluation.seen} of these subjects, "
+        yield (
+            f"The model was trained on images of {evaluation.seen} of these subjects, "
             "so these scores are too good."
         )
-    return "\n".join(lines)
+    if evaluation.same_group is None:
+        yield "The training data is not at hand, so groups were not compared with its own."
+    elif evaluation.same_group:
+        yield (
+            f"{evaluation.same_group} subjects with new images have a group, such as a patient, "
+            "named like one in the training data. If it is the same, these scores are too good."
+        )
+
+
+def _rates(rates: Mapping[str, "Estimate"], at: str) -> dict[str, "Estimate"]:
+    return {at if name == "sensitivity_at_specificity" else name: r for name, r in rates.items()}
+
+
+def _part(value: str, own: "Scores") -> str:
+    return f"{value or '(missing)'} (n={own.subjects})"
+
+
+def _main(own: "Scores") -> dict[str, "Estimate"]:
+    """What of one part of the subjects fits on a line."""
+    if len(own.rates) > 1:
+        return {name: own.scores[name] for name in ("auroc", "accuracy", "balanced_accuracy")}
+    [rates] = own.rates.values()
+    return {"auroc": own.scores["auroc"]} | {n: rates[n] for n in ("sensitivity", "specificity")}
+
+
+def _grid(title: str, rows: Mapping[str, Mapping[str, "Estimate"]]) -> str:
+    header = [title, *next(iter(rows.values()))]
+    return text_table([header, *([n, *map(_estimate, own.values())] for n, own in rows.items())])
+
+
+def _estimate(score: "Estimate") -> str:
+    if math.isnan(score.value):
+        return score_text(score.value)
+    return f"{score_text(score.value)} ({' to '.join(map(score_text, score.interval))})"

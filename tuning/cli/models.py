@@ -1,13 +1,12 @@
 """The commands `train`, `predict` and `evaluate`."""
 
-import json
 import shlex
-from dataclasses import asdict
 from typing import Any
 
 import click
 
 from cbmtune.cluster.errors import UserError
+from cbmtune.tuning.cli.runs import choice_options
 
 _TRUST = click.option("--trust", is_flag=True, help="Let it import the user's code that it names.")
 _SPLIT = click.option("--split", help="Default: the test split, or all subjects if there is none.")
@@ -18,24 +17,34 @@ _SPLIT = click.option("--split", help="Default: the test split, or all subjects 
 @click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--out", required=True, help="Folder or s3:// URI for the model.")
 @click.option("--overwrite", is_flag=True, help="Replace a model that is there.")
+@click.option("--ensemble", is_flag=True, help="Average the run's fold models, with no training.")
+@click.option("--sensitivity", type=float, metavar="RATE", help="Set the threshold to reach this.")
+@click.option("--specificity", type=float, metavar="RATE", help="Or this.")
+@choice_options
 @_TRUST
-def train_command(
-    source: str, words: tuple[str, ...], out: str, overwrite: bool, trust: bool
-) -> None:
-    """Refit a run's winner, or a YAML configuration, on all development subjects."""
+def train_command(words: tuple[str, ...], **options: Any) -> None:
+    """Make a model from a run's winner, or from a YAML configuration.
+
+    It is refitted on all development subjects, and calibrated on the run's out-of-fold
+    predictions. KEY=VALUE overrides data, seed or a setting.
+    """
     from cbmtune.cluster.paths import resolve_output
     from cbmtune.tuning.spec import parse_overrides
     from cbmtune.tuning.training import train
 
     overrides = parse_overrides(words)
-    if misplaced := overrides.keys() & {"source", "out", "overwrite", "trust"}:
+    if misplaced := overrides.keys() & options.keys():
         raise UserError(f"'{misplaced.pop()}' is not a setting. See `cbm-tune train --help`.")
-    model = train(source, out, overwrite, trust, **overrides)
-    place = resolve_output(out)
-    mask = " --mask MASK" if model.card.preparation.cut else ""
-    click.echo(
-        f"The model is in {place}\nNext: cbm-tune predict {shlex.quote(place)} IMAGE...{mask}"
-    )
+    card = train(**options, **overrides).card
+
+    from cbmtune.cbm.card_text import decision_text
+    from cbmtune.cbm.model import CARD_TEXT
+
+    place = resolve_output(options["out"])
+    mask = " --mask MASK" if card.preparation.cut else ""
+    click.echo("\n".join(decision_text(card)))
+    click.echo(f"The model is in {place}, and {CARD_TEXT} there describes it.")
+    click.echo(f"Next: cbm-tune predict {shlex.quote(place)} IMAGE...{mask}")
 
 
 @click.command()
@@ -79,7 +88,7 @@ def predict_command(
         click.echo(f"Predictions for {len(rows)} subjects are in {folder}/{name}")
     else:
         answer = predict(model, images, corrections, masks, trust)
-        click.echo(json.dumps(asdict(answer), indent=2) if as_json else describe_answer(answer))
+        click.echo(_json(answer) if as_json else describe_answer(answer))
 
 
 @click.command()
@@ -87,10 +96,13 @@ def predict_command(
 @click.argument("words", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--data", required=True, help="An imported data set.")
 @_SPLIT
+@click.option("--by", multiple=True, metavar="COL", help="Score each value of a kept column apart.")
+@click.option("--specificity", default=0.9, show_default=True, help="Give the sensitivity at this.")
+@click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
 @click.option("--hard", is_flag=True, help="Round the predicted concepts to 0 or 1.")
 @click.option("--impurity", is_flag=True, help="Add the oracle impurity score.")
 @_TRUST
-def evaluate_command(model: str, words: tuple[str, ...], **options: Any) -> None:
+def evaluate_command(model: str, words: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Score a model on subjects that it has not seen.
 
     KEY=VALUE shifts the data, as in corruption=fog severity=3, background=0.3, or attribute=NAME
@@ -105,7 +117,8 @@ def evaluate_command(model: str, words: tuple[str, ...], **options: Any) -> None
     from cbmtune.tuning.cli.display import describe_evaluation
     from cbmtune.tuning.evaluating import evaluate
 
-    click.echo(describe_evaluation(evaluate(model, **options, **shift.model_dump())))
+    found = evaluate(model, **options, **shift.model_dump())
+    click.echo(_json(found) if as_json else describe_evaluation(found))
 
 
 @click.command()
@@ -123,4 +136,11 @@ def interventions_command(source: str, as_json: bool, **options: Any) -> None:
     from cbmtune.tuning.curves import interventions
 
     curves = interventions(source, **options)
-    click.echo(json.dumps(asdict(curves), indent=2) if as_json else describe_curves(curves))
+    click.echo(_json(curves) if as_json else describe_curves(curves))
+
+
+def _json(result: object) -> str:
+    """Strict JSON, in which an undefined number is null."""
+    from pydantic_core import to_json
+
+    return to_json(result, indent=2, inf_nan_mode="null").decode()
