@@ -10,7 +10,8 @@ from huggingface_hub import try_to_load_from_cache
 import cbmtune
 from cbmtune.cbm.recipes import MODELS
 from cbmtune.cluster.errors import UserError
-from cbmtune.tuning.cli.display import describe_answer, describe_curves, describe_run
+from cbmtune.tuning.cli.display import describe_answer, describe_curves
+from cbmtune.tuning.describing import describe_run
 from cbmtune.tuning.presets import PRESETS
 
 QUICK = {

@@ -66,8 +66,9 @@ def test_an_ensemble_is_the_runs_fold_models_on_one_frozen_encoder(
     assert cbmtune.interventions(model, data).orders["cus"].scores[0] == pytest.approx(auroc)
 
 
-def test_one_fold_makes_an_ensemble(local, make_data, tmp_path):
-    local(ONE, data=make_data(), sampler="grid", folds=1)
+def test_one_fold_makes_an_ensemble(local, make_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("cbmtune.tuning.checks.validation_sets", lambda *_: [np.arange(16, 32)])
+    local(ONE, data=make_data(), sampler="grid", folds=None)
     model = cbmtune.train(local.out, tmp_path / "model", ensemble=True)
     assert len(model.members) == 1
     assert cbmtune.predict(tmp_path / "model", [tmp_path / "=47.png"]).label == "yes"
