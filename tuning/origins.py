@@ -59,7 +59,7 @@ class Origin:
         digests |= {path: code_digest(path) for path in [config.model] if is_import_path(path)}
         if any(run.encoders[name].digest != digest for name, digest in digests.items()):
             return "its encoder or its code has changed since the run"
-        return "" if self.has_predictions else "a run of so many columns keeps only its leaders'"
+        return "" if self.has_predictions else "the run did not keep those of such wide data"
 
     @property
     def has_predictions(self) -> bool:
