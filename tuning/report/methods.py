@@ -28,7 +28,8 @@ def section(source: Source) -> Section:
     paragraph = " ".join(sentence for part in parts for sentence in part(source))
     blocks: list[Block] = [Text(paragraph, style="quote")]
     if source.winner:
-        searched = source.searched.dimensions
+        id_, values = source.winner.proposal.id, source.searched.values
+        searched = {n: d for n, d in source.searched.dimensions.items() if id_ in values[n]}
         rows: list[dict[str, Cell]] = [
             {
                 "setting": name,
@@ -124,7 +125,7 @@ def _result(source: Source) -> Iterator[str]:
             f"Nested cross-validation with {len(nested.folds)} outer folds gave "
             f"{nested.score:.3f} ({_interval(nested.interval)})."
         )
-    if len(summary.variants) > 1:
+    if len(summary.variants) > 1 and source.run.folds > 1:
         yield (
             "Variants were compared at an equal budget by the corrected paired t-test (Nadeau and "
             "Bengio, 2003), with Holm's correction."

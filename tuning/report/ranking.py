@@ -35,6 +35,7 @@ def leaderboard(source: Source) -> Section:
 def _leaderboard(source: Source) -> Iterator[Block]:
     summary, rows = source.summary, []
     listed = [s for s in source.ranked if s.fits and not s.cause]
+    searched = sorted(source.searched.values.items(), key=lambda item: -len(item[1]))
     for place, standing in enumerate(listed, 1):
         id_ = standing.proposal.id
         note = "tied" if id_ in summary.tied else ""
@@ -47,7 +48,6 @@ def _leaderboard(source: Source) -> Iterator[Block]:
         row |= {"model": name_of(standing), **_scores(standing, (summary.metric, CONCEPT_AUROC))}
         row |= {"objective": score(standing.objective), "note": note, "id": id_}
         row["epochs"] = None if standing.config.recipe.solver else standing.epoch
-        searched = source.searched.values.items()
         rows.append(row | {name: own.get(id_) for name, own in searched if name not in VARIANT})
     if not rows:
         yield Text("No configuration has a score.", style="note")
@@ -114,8 +114,8 @@ def _comparisons(source: Source) -> Iterator[Block]:
             tries = counted(summary.variants[0].tried, "configuration")
             which += f" among its first {tries}, which may leave out the winner,"
         yield Text(
-            f"{which} is compared with the best of them, fold by fold. Where an interval crosses "
-            "zero, these data cannot tell the two apart."
+            f"{which} is compared with the best of them, fold by fold. Where a 95% interval "
+            "crosses zero, these data cannot tell the two apart."
         )
         labels = [_label(each) for each in summary.variants]
         data = []
@@ -124,7 +124,7 @@ def _comparisons(source: Source) -> Iterator[Block]:
             data.append(plots.dots([each.difference], [label], "", colour, tips, size=10))
             if each.interval:
                 data[-1]["error_x"] = plots.whiskers([each.difference], [each.interval], colour)
-        layout = {"xaxis": plots.axis(f"Difference in {name}, with its 95% interval")}
+        layout = {"xaxis": plots.axis(f"Difference in {name}")}
         layout |= {"yaxis": plots.rows_axis()}
         yield Figures([Figure("", data, layout | plots.rule(0), 80 + 30 * len(data))])
         rows: list[dict[str, Cell]] = [
@@ -137,7 +137,9 @@ def _comparisons(source: Source) -> Iterator[Block]:
             }
             for label, each in zip(labels, summary.variants, strict=True)
         ]
-        caption = "The corrected paired t-test, with p after Holm's correction."
+        caption = (
+            "A paired t-test that allows for overlapping folds, with p after Holm's correction."
+        )
         yield Table("variants", caption, rows, shown=30)
     if (paper := summary.paper) and paper.id == summary.best_id:
         yield Text("The winner has its paper's settings: the search found none better.")

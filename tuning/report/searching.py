@@ -134,7 +134,7 @@ def _settings(source: Source) -> Iterator[Block]:
 def _slice(source: Source, name: str, own: list[Standing], values: list[Value]) -> Figure:
     dimension = source.searched.dimensions[name]
     if isinstance(dimension, Range):
-        across = plots.axis(tickformat="~g", tickangle=0)
+        across = plots.axis(tickformat="~g")
         if dimension.log:
             low, high = np.log10([dimension.low, dimension.high]).tolist()
             across |= {"type": "log", "dtick": "D2" if high - low < 1.3 else 1 + (high - low) // 4}
