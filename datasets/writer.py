@@ -16,8 +16,9 @@ import numpy as np
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage import Store
 from cbmtune.datasets.audit import Audit, audit
-from cbmtune.datasets.cohort import Cohort, Finding, Subject, finding, join_groups
+from cbmtune.datasets.cohort import Cohort, Finding, Subject, finding
 from cbmtune.datasets.images import Preparation, View
+from cbmtune.datasets.indexing import Stored, build_index
 from cbmtune.datasets.manifest import (
     MANIFEST,
     PART_NAME,
@@ -44,17 +45,6 @@ class Options:
     address: str | None = None
     progress: Progress | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class _Stored:
-    """What is remembered of a subject once its views are in a shard."""
-
-    position: int
-    subject: Subject
-    source_hashes: tuple[str, ...]
-    stored_hashes: tuple[str, ...]
-    mask_hash: str
 
 
 def check_destination(store: Store, overwrite: bool) -> None:
@@ -98,7 +88,7 @@ class _Writer:
         self.shards: dict[str, list[Shard]] = defaultdict(list)
         self.waiting: dict[str, list[View]] = {}
         self.waiting_bytes = 0
-        self.stored: list[_Stored] = []
+        self.stored: list[Stored] = []
         self.unreadable: list[str] = []
         self.lost: list[str] = []
         self.thinned: list[str] = []
@@ -107,7 +97,7 @@ class _Writer:
         self, cohort: Cohort, preparation: Preparation, options: Options
     ) -> tuple[Manifest, Audit]:
         self._write_views(cohort.subjects, preparation, options)
-        index = _index(cohort, self.stored)
+        index = build_index(cohort, self.stored)
         names = [each.subject.split for each in self.stored]
         hashes = [image for each in self.stored for image in each.stored_hashes]
         findings = [*cohort.findings, *self._findings(preparation)]
@@ -165,7 +155,7 @@ class _Writer:
         self.waiting[subject.id] = views
         self.waiting_bytes += len(masks) + sum(len(view.image) for view in views)
         self.stored.append(
-            _Stored(
+            Stored(
                 position,
                 subject,
                 source_hashes=tuple(view.source_hash for view in views),
@@ -213,26 +203,3 @@ class _Writer:
                 self.thinned,
             ),
         ]
-
-
-def _index(cohort: Cohort, stored: Sequence[_Stored]) -> Index:
-    subjects = [each.subject for each in stored]
-    positions = [each.position for each in stored]
-    roots = join_groups(
-        [(each.subject.group,), *each.source_hashes, *each.stored_hashes] for each in stored
-    )
-    sealed = np.array([is_sealed(subject.split) for subject in subjects])
-    certainties = cohort.concepts[:, :0] if cohort.certainties is None else cohort.certainties
-    kept = np.array(list(cohort.kept.values()), str).reshape(-1, len(cohort.subjects)).T
-    return Index(
-        ids=np.array([subject.id for subject in subjects]),
-        groups=np.array([subjects[root].group for root in roots]),
-        labels=np.array([subject.label for subject in subjects], np.int64),
-        folds=np.array([subject.fold for subject in subjects], np.int64),
-        shares_with_test=np.isin(roots, roots[sealed]) & ~sealed,
-        concepts=cohort.concepts[positions],
-        certainties=certainties[positions],
-        kept=kept[positions],
-        view_counts=np.array([len(each.source_hashes) for each in stored], np.int64),
-        view_hashes=np.array([image for each in stored for image in each.source_hashes]),
-    )

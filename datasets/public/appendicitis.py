@@ -7,7 +7,8 @@ from pathlib import Path
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.public.files import find, locate, records
 from cbmtune.datasets.recipe import Recipe
-from cbmtune.datasets.tables import MissingColumn, Table, read_table, read_text
+from cbmtune.datasets.rows import read_text
+from cbmtune.datasets.tables import MissingColumn, Table, read_table
 from cbmtune.datasets.words import fold, tidy
 
 KEY = "US_Number"

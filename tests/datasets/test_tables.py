@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets import tables
+from cbmtune.datasets.rows import MAX_BYTES
 
 HEADER = ["id", "y", "Größe", "halo", "shape"]
 ROWS = [
@@ -152,6 +153,6 @@ def test_a_broken_table_is_refused_with_its_cause(load, name, content, message):
 
 def test_a_table_past_the_limit_is_refused_unread(study):
     with (study.folder / "table.csv").open("wb") as file:
-        file.truncate(tables.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(UserError, match="past the limit of 200 MB"):
         study.run()
