@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from cbmtune.datasets.audit import Audit, ConceptCounts
 from cbmtune.datasets.manifest import is_sealed
-from cbmtune.datasets.words import some
+from cbmtune.datasets.words import printable, some
 
 _MOST_CASES = 4
 _MOST_COUNTS = 12
@@ -14,10 +14,7 @@ _MOST_CONCEPTS = 30
 def describe(audit: Audit, uri: str, everything: bool = False) -> str:
     """The counts and then the findings. Long lists are cut short unless `everything` is set."""
     lines = [*_counts(audit, uri, everything), *_findings(audit, uri, everything)]
-    # Cells and file names must not steer the terminal.
-    return "\n".join(
-        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines
-    )
+    return "\n".join(map(printable, lines))
 
 
 def _counts(audit: Audit, uri: str, everything: bool) -> Iterator[str]:

@@ -58,6 +58,11 @@ def missing_markers(folded: Iterable[str]) -> frozenset[str]:
     return MISSING if dash_means_no else MISSING | {"-"}
 
 
+def printable(line: str) -> str:
+    """Cells and file names must not steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
 def some(items: Sequence[str], most: int = 5) -> str:
     """The first few items, and how many more there are."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""

@@ -162,7 +162,7 @@ def test_wide_data_loses_no_fit_to_a_configuration_without_predictions(
 
 
 def test_many_classes_by_site_and_with_hostile_names(local, make_data, tmp_path):
-    data = make_data(classes=("<b>a</b>", "b|c", "[d](e)"), each=12, keep=["site"])
+    data = make_data(classes=("<b>a</b>", "b|c", "[d](\x1b)"), each=12, keep=["site"])
     local(ONE, data=data, sampler="grid")
     with pytest.raises(UserError, match="needs two classes"):
         cbmtune.train(local.out, tmp_path / "model", specificity=0.9)
@@ -177,7 +177,9 @@ def test_many_classes_by_site_and_with_hostile_names(local, make_data, tmp_path)
     assert {site: own["subjects"] for site, own in sites.items()} == {"0": 12, "1": 12, "2": 12}
     assert sites["1"]["scores"]["accuracy"]["value"] == pytest.approx(right)
     assert sites["1"]["scores"]["auroc"]["value"] is None
-    assert "1 (n=12)  undefined" in typed(*words)
+    shown = typed(*words)
+    assert "1 (n=12)  undefined" in shown
+    assert r"[d](\x1b)" in shown
     with pytest.raises(UserError, match="Did you mean 'site'"):
         cbmtune.evaluate(model, data, by="sites")
 

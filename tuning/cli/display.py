@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from cbmtune.datasets.words import printable
 from cbmtune.tuning.text import score_text, text_table
 
 if TYPE_CHECKING:
@@ -32,7 +33,11 @@ def describe_answer(answer: "Answer") -> str:
         parts.append(text_table([["concept", "value", "probability", "weight"], *findings]))
     if answer.check_first:
         parts.append(f"Check first: {answer.check_first}")
-    return "\n\n".join(parts)
+    return _paragraphs(parts)
+
+
+def _paragraphs(parts: list[str]) -> str:
+    return "\n".join(map(printable, "\n\n".join(parts).split("\n")))
 
 
 def _reason(answer: "Answer") -> str:
@@ -59,7 +64,7 @@ def describe_curves(curves: "Curves") -> str:
         [name, *(f"{kind[name][-1]:g}" for kind in (last.corrected, last.spoiled, last.unchanged))]
         for name in last.corrected
     ]
-    return "\n\n".join(
+    return _paragraphs(
         [
             f"{curves.metric} by the number of concepts corrected, in each order:",
             text_table([["concepts", *orders], *rows, areas]),
@@ -88,7 +93,7 @@ def describe_evaluation(evaluation: "Evaluation") -> str:
         parts.append(_grid(column, {_part(v, own): _main(own) for v, own in values.items()}))
     if evaluation.impurity is not None:
         parts.append(f"Oracle impurity score: {evaluation.impurity:.3f} (0 is best)")
-    return "\n\n".join([*parts, *_overlaps(evaluation)])
+    return _paragraphs([*parts, *_overlaps(evaluation)])
 
 
 def _overlaps(evaluation: "Evaluation") -> Iterator[str]:
