@@ -1,24 +1,28 @@
-"""Try every node of a cluster for what a sweep needs: matching versions, GPUs and storage."""
+"""Try every node of a cluster for what a sweep needs: versions, GPUs, storage and more."""
 
 import os
 import platform
 import socket
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import metadata
 
 from cbmtune.cluster import head
 from cbmtune.cluster.connect import connect
 from cbmtune.cluster.errors import UserError
-from cbmtune.cluster.folder import FolderStore
+from cbmtune.cluster.nodes import living_nodes, on_nodes
 from cbmtune.cluster.paths import cache_home
-from cbmtune.cluster.storage import Store, open_store
+from cbmtune.cluster.storage import open_store
 from cbmtune.cluster.store import SCRATCH
-from cbmtune.cluster.visibility import living_nodes, on_nodes, require_visible
+from cbmtune.cluster.visibility import require_visible
 
 PACKAGES = ("ray", "torch", "torchvision", "timm", "numpy", "pyarrow")
 MISSING = "missing"
+
+Probe = Callable[[], None]
+"""Something to try on each node, which raises a UserError where it does not work."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,10 @@ class NodeReport:
 
 
 def check(
-    data: str | None = None, out: str | None = None, address: str | None = None
+    data: str | None = None,
+    out: str | None = None,
+    address: str | None = None,
+    probes: Sequence[Probe] = (),
 ) -> list[NodeReport]:
     """A report per node of the cluster at `address`, of the running head, or of this machine."""
     uris = {what: open_store(uri).uri for what, uri in (("data", data), ("out", out)) if uri}
@@ -42,7 +49,8 @@ def check(
         for what, uri in uris.items():
             require_visible(uri, what)
         nodes = living_nodes()
-        reports = on_nodes(nodes, _examine, _versions(), uris.get("data"), uris.get("out"))
+        own = [partial(_read if what == "data" else _write, uri) for what, uri in uris.items()]
+        reports = on_nodes(nodes, _examine, _versions(), [*own, *probes])
     return [
         _with_declared(report, node["Resources"])
         for report, node in zip(reports, nodes, strict=True)
@@ -59,16 +67,19 @@ def _with_declared(report: NodeReport, declared: dict[str, float]) -> NodeReport
     return replace(report, cpus=int(declared.get("CPU", 0)), problems=problems)
 
 
-def _examine(expected: dict[str, str], data: str | None, out: str | None) -> NodeReport:
+def _examine(expected: dict[str, str], probes: Sequence[Probe]) -> NodeReport:
     versions = _versions()
     problems = [
         f"{name} is {version} here and {expected[name]} on the driver. Install the same on both."
         for name, version in versions.items()
         if version == MISSING or version.partition("+")[0] != expected[name].partition("+")[0]
     ]
-    problems += _attempt(_write, FolderStore(cache_home()))
-    problems += _attempt(_read, open_store(data)) if data else []
-    problems += _attempt(_write, open_store(out)) if out else []
+    cache: Probe = partial(_write, str(cache_home()))
+    for probe in (cache, *probes):
+        try:
+            probe()
+        except UserError as error:
+            problems.append(str(error))
     gpus = () if versions["torch"] == MISSING else _gpus()
     return NodeReport(socket.gethostname(), 0, gpus, versions, tuple(problems))
 
@@ -90,21 +101,14 @@ def _gpus() -> tuple[str, ...]:
     return tuple(torch.cuda.get_device_name(index) for index in range(count))
 
 
-def _attempt(action: Callable[[Store], None], store: Store) -> list[str]:
-    try:
-        action(store)
-    except UserError as error:
-        return [str(error)]
-    return []
-
-
-def _read(store: Store) -> None:
+def _read(uri: str) -> None:
+    store = open_store(uri)
     if not (names := store.list()):
         raise UserError(f"data is {store.uri}, which holds no files. Check the location.")
     store.read(min(names, key=lambda name: not name.endswith(".json")))  # A small one, if any.
 
 
-def _write(store: Store) -> None:
-    name = f"{SCRATCH}{uuid.uuid4().hex}"
+def _write(uri: str) -> None:
+    store, name = open_store(uri), f"{SCRATCH}{uuid.uuid4().hex}"
     store.write(name, b"")
     store.delete(name)

@@ -15,10 +15,8 @@ from typing import Any
 
 from cbmtune.cluster import node
 from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.nodes import is_managed, living_nodes
 from cbmtune.cluster.paths import is_uploaded
-from cbmtune.cluster.visibility import living_nodes, require_visible
-
-__all__ = ["Cluster", "connect", "require_visible", "resources"]
 
 _SET_BY_RAY = ("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")
 _private_addresses: set[str] = set()
@@ -32,18 +30,28 @@ class Cluster:
     gpus: int
     nodes: int
     private: bool
+    autoscales: bool = False
+    each: tuple[tuple[int, int], ...] = ()
+    """Every node's CPUs and GPUs, where they are known."""
+
+    @property
+    def sizes(self) -> tuple[tuple[int, int], ...]:
+        return self.each or ((self.cpus // self.nodes, self.gpus // self.nodes),) * self.nodes
 
 
 def resources() -> Cluster:
     """The connected cluster as it is now: nodes come and go."""
     import ray
 
-    living = [each["Resources"] for each in living_nodes()]
+    living = living_nodes()
+    cpus, gpus = ([int(n["Resources"].get(kind, 0)) for n in living] for kind in ("CPU", "GPU"))
     return Cluster(
-        cpus=int(sum(each.get("CPU", 0) for each in living)),
-        gpus=int(sum(each.get("GPU", 0) for each in living)),
+        cpus=sum(cpus),
+        gpus=sum(gpus),
         nodes=len(living),
         private=ray.get_runtime_context().gcs_address in _private_addresses,
+        autoscales=any(map(is_managed, living)),
+        each=tuple(zip(cpus, gpus, strict=True)),
     )
 
 

@@ -71,7 +71,7 @@ def launch(folder: Path, *, private: bool, dashboard_port: int = 0) -> subproces
             stdin=subprocess.PIPE if private else subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=_environment(),
+            env=environment(),
             start_new_session=True,
         )
 
@@ -98,9 +98,10 @@ def end(pid: int) -> None:
                 process.kill()
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
+    """What a node's process starts with: the token, and the switches that keep it on loopback."""
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    environment = {
+    variables = {
         **inherited,
         **NO_OUTSIDE_TRAFFIC,
         **_token(),
@@ -111,8 +112,8 @@ def _environment() -> dict[str, str]:
         "PATH": _first_on("PATH", Path(sys.executable).parent),
     }
     if PACKAGE.parent.name != "site-packages":
-        environment["PYTHONPATH"] = _first_on("PYTHONPATH", PACKAGE.parent)
-    return environment
+        variables["PYTHONPATH"] = _first_on("PYTHONPATH", PACKAGE.parent)
+    return variables
 
 
 def _first_on(variable: str, folder: Path) -> str:

@@ -52,6 +52,7 @@ class _S3Lease:
         )
         self._version: str | None = None
         self._renewed = 0.0
+        self._outage: StorageError | None = None
         self._lock = threading.Lock()
         self._released = threading.Event()
 
@@ -79,7 +80,14 @@ class _S3Lease:
 
     def _renew(self) -> None:
         with self._lock:
-            if not self._released.is_set() and not self._write():
+            if self._outage:  # One thread has waited it out, so the other need not.
+                raise self._outage
+            try:
+                held = self._released.is_set() or self._write()
+            except StorageError as error:
+                self._outage = error
+                raise
+            if not held:
                 self._renewed = 0.0
                 raise loss(self._store)
 

@@ -1,38 +1,58 @@
-"""Run something on every node, and with that, find folders that some node cannot see."""
+"""Finding folders that some node cannot see, at a sweep's start and on nodes that join later."""
 
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.cluster.storage import open_store
+from cbmtune.cluster.folder import disk_errors
+from cbmtune.cluster.nodes import living_nodes, on_nodes
+from cbmtune.cluster.storage import Store, open_store
 from cbmtune.cluster.store import SCRATCH
 
-T = TypeVar("T")
+
+@dataclass(frozen=True)
+class _Place:
+    what: str
+    store: Store
+    witness: Path | None
+    """What a node finds only if it sees this very folder. A bucket needs none."""
+
+    def problem(self) -> str | None:
+        if self.witness is None or os.access(self.witness, os.R_OK):
+            return None
+        return (
+            f"{self.what} is the folder {self.store.uri}, which node {socket.gethostname()} "
+            "cannot see. Use an s3:// URI, or a folder that every node mounts at the same path."
+        )
 
 
-def living_nodes() -> list[dict[str, Any]]:
-    """Ray's records of the nodes that are up."""
-    import ray
+@dataclass(frozen=True)
+class Reach:
+    """The stores that the driver reaches. A node that receives them waits out their outages."""
 
-    return [node for node in ray.nodes() if node["Alive"]]
+    places: tuple[_Place, ...]
+
+    def require(self) -> None:
+        """Raise a UserError unless this node sees them too."""
+        for place in self.places:
+            if problem := place.problem():
+                raise UserError(problem)
 
 
-def on_nodes(
-    nodes: Sequence[dict[str, Any]], function: Callable[..., T], *arguments: object
-) -> list[T]:
-    """Call `function` once on each node, however busy that node is."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    task = ray.remote(num_cpus=0)(function)
-    places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
-    calls = [task.options(scheduling_strategy=place).remote(*arguments) for place in places]
-    return list(ray.get(calls))
+@contextmanager
+def reach(data: str | None, out: str) -> Iterator[Reach]:
+    """Nothing is written to `data`: any copy will do, since its fingerprint is checked."""
+    with _witnessed("out", open_store(out)) as written:
+        stores = [open_store(data)] if data else []
+        read = (
+            _Place("data", store, None if store.remote else Path(store.uri)) for store in stores
+        )
+        yield Reach((*read, written))
 
 
 def require_visible(uri: str, what: str) -> None:
@@ -44,19 +64,24 @@ def require_visible(uri: str, what: str) -> None:
     others = [node for node in living_nodes() if node["NodeID"] != here]
     if store.remote or not others:
         return
+    with _witnessed(what, store) as place:
+        problems = on_nodes(others, _Place.problem, place)
+    if problem := next(filter(None, problems), None):
+        raise UserError(problem)
+
+
+@contextmanager
+def _witnessed(what: str, store: Store) -> Iterator[_Place]:
+    if store.remote:
+        yield _Place(what, store, None)
+        return
     witness = next(path for path in (Path(store.uri), *Path(store.uri).parents) if path.is_dir())
     with ExitStack() as stack:
         if os.access(witness, os.W_OK):
             # A folder of the same name on another disk will not hold this new file.
-            probe = stack.enter_context(tempfile.NamedTemporaryFile(prefix=SCRATCH, dir=witness))
-            witness = Path(probe.name)
-        blind = [name for name in on_nodes(others, _name_if_blind, witness) if name]
-    if blind:
-        raise UserError(
-            f"{what} is the folder {store.uri}, which node {blind[0]} cannot see. "
-            "Use an s3:// URI, or a folder that every node mounts at the same path."
-        )
-
-
-def _name_if_blind(path: Path) -> str | None:
-    return None if os.access(path, os.R_OK) else socket.gethostname()
+            with disk_errors("write", witness):
+                handle, name = tempfile.mkstemp(prefix=SCRATCH, dir=witness)
+            os.close(handle)
+            witness = Path(name)
+            stack.callback(witness.unlink, missing_ok=True)
+        yield _Place(what, store, witness)

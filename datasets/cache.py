@@ -81,7 +81,7 @@ class _Entry:
         """Open the entry for use, replacing it first if it is damaged."""
         with _lock(path.with_name("layout.lock")):
             while True:
-                file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")
+                file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)
                 fcntl.flock(file, fcntl.LOCK_SH)
                 entry = cls(path, file, rows)
                 if entry._is_sound():
@@ -131,9 +131,11 @@ class _Entry:
         self._write(_PAGE + start, b"\x01" * len(values))
 
     def _write(self, position: int, content: bytes | memoryview) -> None:
-        self.file.seek(position)
-        self.file.write(content)
-        self.file.flush()
+        """Unbuffered: on a full disk, a buffer would fail again when the file is closed."""
+        rest = memoryview(content)
+        while rest:
+            written = os.pwrite(self.file.fileno(), rest, position)
+            rest, position = rest[written:], position + written
 
     def _layout(self) -> _Layout | None:
         header = os.pread(self.file.fileno(), _PAGE, 0).rstrip(b"\0")
@@ -154,7 +156,9 @@ class _Entry:
 @contextmanager
 def _lock(path: Path, wait: bool = True) -> Iterator[bool]:
     """Hold a file alone, and say whether that worked. Without `wait`, it may not."""
-    with path.open("ab") as file:
+    with _disk_errors(path.parent):
+        file = path.open("ab")
+    with file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             taken = True

@@ -1,18 +1,24 @@
 """What all tests share: an environment that keeps them off the network, and real servers."""
 
+import http.client
 import json
 import os
+import shlex
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from contextlib import ExitStack, chdir
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -173,3 +179,181 @@ def head():
         node = up(free_ports(1)[0])
     yield Head(node.address, node.dashboard)
     down()
+
+
+class Relay(BaseHTTPRequestHandler):
+    """Passes a request on to the real S3 server, or meets it with the next planned fault."""
+
+    protocol_version = "HTTP/1.1"
+
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        self.close_connection = True
+        if fault == "silence" or self.server.down:
+            return
+        if isinstance(fault, int):
+            self.send_error(fault)
+            return
+        self.server.served.append((self.command, self.path))
+        upstream = http.client.HTTPConnection(self.server.upstream)
+        upstream.request(self.command, self.path, body, dict(self.headers))
+        answer = upstream.getresponse()
+        content = answer.read()
+        upstream.close()
+        if fault == "lost answer":
+            return
+        self.send_response(answer.status)
+        for name, value in answer.getheaders():
+            if name.lower() not in ("content-length", "transfer-encoding"):
+                self.send_header(name, value)
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(content[: len(content) // 2] if fault == "half answer" else content)
+
+    do_GET = do_PUT = do_POST = do_DELETE = relay
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def s3_proxy(s3_server, monkeypatch):
+    """Stands before the S3 server for this test. While it is `down`, nothing is answered."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as proxy:
+        proxy.upstream = s3_server.removeprefix("http://")
+        proxy.faults, proxy.served, proxy.down = [], [], False
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}")
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.fixture
+def faults(s3_proxy):
+    """Each entry added to this list spoils one request to S3."""
+    return s3_proxy.faults
+
+
+@pytest.fixture
+def survivors():
+    """Waits for processes to end, and gives those that do not."""
+
+    def alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    def wait(processes):
+        deadline = time.monotonic() + 60
+        while any(map(alive, processes)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return list(filter(alive, processes))
+
+    return wait
+
+
+# Loaded by every Python process of the cluster. It notes, and stops, any use of another host.
+GUARD = """
+import os, sys
+def note(*words):
+    with open(os.environ["GUARD_LOG"], "a") as log:
+        print(*words, file=log)
+def guard(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    if host not in {"localhost", os.uname().nodename, "127.0.0.1", "::1", "::ffff:127.0.0.1"}:
+        note("outside", host, sys.argv[0])
+        raise PermissionError(host)
+sys.addaudithook(guard)
+note("guarding", *sys.orig_argv[1:3])
+"""
+
+
+@pytest.fixture
+def guard(tmp_path):
+    """A user's environment, with none of the tests' Ray switches, and a log of outside hosts."""
+    (tmp_path / "sitecustomize.py").write_text(GUARD)
+    log, switches = tmp_path / "log", ("RAY_", "HF_HUB_")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(switches)}
+    environment.update(HOME=str(tmp_path), PYTHONPATH=str(tmp_path), GUARD_LOG=str(log))
+    return SimpleNamespace(environment=environment, log=log)
+
+
+@pytest.fixture(scope="session")
+def with_disks():
+    """Gives the words that run a command with empty disks of its own: {folder: size}."""
+
+    def words(disks):
+        mounts = (
+            f"mount -t tmpfs -o size={n} tmpfs {shlex.quote(str(at))}" for at, n in disks.items()
+        )
+        script = " && ".join([*mounts, 'exec "$@"'])
+        prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+        if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+            pytest.skip("needs a mount namespace, to give a process a disk of its own")
+        return prefix
+
+    return words
+
+
+NODE = """
+import sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+address, cpus, gpus = sys.argv[1:]
+settings = RayParams(
+    gcs_address=address, num_cpus=int(cpus), num_gpus=int(gpus), node_manager_port=0,
+    include_log_monitor=False, object_store_memory=100 << 20, dashboard_agent_listen_port=0,
+    min_worker_port=0, max_worker_port=0,
+)
+node = Node(settings)
+print("joined", flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def add_node(with_disks):
+    """Joins a Ray node to the cluster at an address, and gives a function that kills it."""
+    from cbmtune.cluster.node import end
+
+    with ExitStack() as stack:
+
+        def add(address, cpus=1, gpus=0, disks=None, **variables):
+            command = [sys.executable, "-c", NODE, address, str(cpus), str(gpus)]
+            node = subprocess.Popen(
+                [*(with_disks(disks) if disks else ()), *command],
+                env=os.environ | variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+            stack.enter_context(node)
+            stack.callback(end, node.pid)
+            assert node.stdout.readline() == b"joined\n"
+            return lambda: end(node.pid)
+
+        yield add
+
+
+@pytest.fixture(scope="session")
+def cached_encoder(tmp_path_factory):
+    """The name of a very small timm model, and a Hugging Face cache with random weights for it."""
+    import timm
+    from safetensors.torch import save_file
+
+    name, home, commit = "test_resnet.r160_in1k", tmp_path_factory.mktemp("hf"), "0" * 40
+    model = home / "hub" / f"models--timm--{name}"
+    (model / "snapshots" / commit).mkdir(parents=True)
+    (model / "refs").mkdir()
+    (model / "refs" / "main").write_text(commit)
+    weights = model / "snapshots" / commit / "model.safetensors"
+    save_file(timm.create_model(name).state_dict(), weights)
+    return SimpleNamespace(name=name, home=str(home), weights=weights)

@@ -33,13 +33,11 @@ class Allocation:
 
     def capacity(self, cluster: Cluster) -> int:
         """How many trials the cluster has room for now."""
-        share = self.share(cluster)
-        by_cpu = cluster.cpus // share.cpus
-        return min(by_cpu, cluster.gpus * int(1 / share.gpus)) if share.gpus else by_cpu
+        return self.share(cluster).room(cluster)
 
     def slots(self, cluster: Cluster) -> int:
-        """At least one, whose demand makes an autoscaling cluster start a worker."""
-        return self.wanted.slots or max(1, self.capacity(cluster))
+        """An autoscaling cluster gets one more than it has room for, which makes it grow."""
+        return self.wanted.slots or max(1, self.capacity(cluster) + cluster.autoscales)
 
     def measured(self, memory: float, cluster: Cluster, tasks_left: int) -> None:
         """Note that a trial held this share of its GPU's memory."""

@@ -1,29 +1,35 @@
 """Joining a cluster for a sweep, and making sure that it can do the work."""
 
+import time
 from contextlib import ExitStack
 from importlib import import_module
 
 from cbmtune.cbm.hardware import Precision, native_precision
-from cbmtune.cluster.connect import Cluster, connect, require_visible
+from cbmtune.cluster.connect import Cluster, connect, resources
 from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.nodes import demand
+from cbmtune.cluster.visibility import require_visible
 from cbmtune.datasets.dataset import BUILTIN
 from cbmtune.tuning.progress import say
+from cbmtune.tuning.shortage import Shortage
 from cbmtune.tuning.spec import Spec
+from cbmtune.tuning.tasks import Share
 
 
 def join(stack: ExitStack, spec: Spec) -> Cluster:
+    """Returns once some node can train, since a new run's defaults follow the hardware."""
+    deadline = time.monotonic() + 3600 * (spec.hours or float("inf"))
     cluster = stack.enter_context(connect(meanwhile=lambda: import_module("cbmtune.tuning.trials")))
+    least, shortage = Share(spec.resources.cpus or 1, spec.resources.gpus or 0), Shortage()
+    if shortage.check(least, cluster):
+        with demand(least.bundle):
+            while shortage.check(least, cluster := resources()):
+                if time.monotonic() > deadline:
+                    raise UserError(f"No node with {least} came in {spec.hours} hours. Run again.")
+                time.sleep(0.5)
     if spec.data != BUILTIN:
         require_visible(spec.data, "data")
     require_visible(str(spec.out), "out")
-    wanted = spec.resources
-    if cluster.private and (
-        (wanted.gpus and not cluster.gpus) or (wanted.cpus or 0) > cluster.cpus
-    ):
-        raise UserError(
-            f"resources asks for {wanted.cpus or 1} CPUs and {wanted.gpus or 0} GPUs a trial, and "
-            f"this machine has {cluster.cpus} and {cluster.gpus}. Lower it, or leave it out."
-        )
     return cluster
 
 
@@ -32,7 +38,7 @@ def precision_on(spec: Spec, cluster: Cluster) -> Precision:
     if spec.precision != "auto":
         return spec.precision
     gpu = bool(cluster.gpus if spec.resources.gpus is None else spec.resources.gpus)
-    if cluster.nodes == 1 and cluster.cpus and gpu <= cluster.gpus:
+    if cluster.nodes == 1:
         return native_precision(gpu)
     import ray
 

@@ -1,5 +1,6 @@
 """A bar on a terminal, and plain periodic lines in a job's log."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,13 +11,17 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 _LINE_EVERY = 10.0
+"""Seconds between a log's lines at first. Later they thin out."""
 
 Update = Callable[[float, float, str], None]
 
 
 @contextmanager
-def progress(unit: str) -> Iterator[Update]:
-    """Gives a function to call with how much is done, of how much, and a remark."""
+def progress(unit: str, deadline: float = math.inf) -> Iterator[Update]:
+    """Gives a function to call with how much is done, of how much, and a remark.
+
+    The work ends by `deadline`, on the monotonic clock.
+    """
     started = printed = time.monotonic()
     head_start: float | None = None
 
@@ -25,14 +30,16 @@ def progress(unit: str) -> Iterator[Update]:
         head_start = done if head_start is None else head_start
         spent = time.monotonic() - started
         parts = [f"[{_clock(spent)}] {int(done)}/{int(total)} {unit}", remark]
-        if head_start < done < total:
-            parts.append(f"about {_clock(spent * (total - done) / (done - head_start))} left")
+        allowed = max(0, deadline - started - spent)
+        needed = spent * (total - done) / (done - head_start) if done > head_start else math.inf
+        if done < total and (left := min(allowed, needed)) < math.inf:
+            parts.append(f"{'about' if needed < allowed else 'at most'} {_clock(left)} left")
         return ", ".join(filter(None, parts))
 
     def log(done: float, total: float, remark: str) -> None:
         nonlocal printed
         text = line(done, total, remark)
-        if time.monotonic() > printed + _LINE_EVERY:
+        if time.monotonic() > printed + min(max(_LINE_EVERY, (printed - started) / 20), 120):
             printed = time.monotonic()
             say(text)
 

@@ -4,7 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from cbmtune.cbm.config import Config, Stage
-from cbmtune.tuning.ledger import Fit, Ledger
+from cbmtune.cluster.connect import Cluster
+from cbmtune.tuning.ledger import Fit, Ledger, config_id
 from cbmtune.tuning.pruning import Entrant
 from cbmtune.tuning.run import Run
 
@@ -29,6 +30,21 @@ class Share:
 
     cpus: int = 1
     gpus: float = 0.0
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        return {"CPU": self.cpus, "GPU": self.gpus}
+
+    def room(self, cluster: Cluster) -> int:
+        """How many such trials fit on the living nodes. None spans two."""
+        return sum(
+            min(cpus // self.cpus, gpus * int(1 / self.gpus)) if self.gpus else cpus // self.cpus
+            for cpus, gpus in cluster.sizes
+        )
+
+    def __str__(self) -> str:
+        gpus = f"{self.gpus:.2g} GPU{'s' * (self.gpus > 1)}" if self.gpus else "no GPU"
+        return f"{self.cpus} CPU{'s' * (self.cpus != 1)} and {gpus}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +75,12 @@ class Task:
         return fits
 
     def __repr__(self) -> str:
-        return f"{self.orders[0].config.variant}-{self.stage}-x{len(self.orders)}"
+        """As Ray's dashboard lists it. The id is the leaderboard's."""
+        first, owners = self.orders[0], len({order.owner for order in self.orders})
+        stage = "" if len(first.config.stages) == 1 else f", {self.stage} stage"
+        folds = f"fold {first.fold}" if len(self.orders) == 1 else f"{len(self.orders)} fits"
+        others = f" and {owners - 1} more" if owners > 1 else ""
+        return f"{first.config.variant} {config_id(first.config)}{others}{stage}, {folds}"
 
 
 @dataclass(frozen=True)
@@ -70,6 +91,8 @@ class Outcome:
     """In one member's heads."""
     gpu_memory: float = 0.0
     """The most that it held, as a share of its GPU."""
+    images: int = 0
+    """Views trained on, counted for every member and every epoch."""
     out_of_memory: bool = False
     fatal: str = ""
     """Why the whole sweep cannot go on."""

@@ -1,5 +1,7 @@
 """Running a search while people watch: its progress, and its published results."""
 
+import re
+import sys
 import time
 from contextlib import suppress
 
@@ -7,11 +9,16 @@ from cbmtune.cluster.connect import Cluster, resources
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.cluster.lease import Lease
 from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.describing import describe_run
 from cbmtune.tuning.progress import Update, progress, say
 from cbmtune.tuning.results import Publisher
 from cbmtune.tuning.search import Search
+from cbmtune.tuning.summary import status
+from cbmtune.tuning.tasks import Share
 
-_PUBLISH_EVERY = 10.0
+_PUBLISH_EVERY, _PUBLISH_SHARE = 10.0, 0.05
+_BOARD_EVERY = 60.0
+"""The least seconds between two leaderboards in a log."""
 
 
 def announce(search: Search, dataset: Dataset, cluster: Cluster) -> None:
@@ -19,7 +26,7 @@ def announce(search: Search, dataset: Dataset, cluster: Cluster) -> None:
     say(
         f"{'Resuming' if search.standings.fits else 'Starting'} {run.spec.out}: {search.left} "
         f"{'more ' if done else ''}configurations, {run.folds} folds of {len(dataset)} subjects, "
-        f"on {cluster.cpus} CPUs and {cluster.gpus} GPUs in {run.precision}."
+        f"on {Share(cluster.cpus, cluster.gpus)} in {run.precision}."
     )
     if dataset.left_out:
         shown = ", ".join(dataset.left_out[:10]) + (", ..." if len(dataset.left_out) > 10 else "")
@@ -29,25 +36,28 @@ def announce(search: Search, dataset: Dataset, cluster: Cluster) -> None:
 def watch(search: Search, publisher: Publisher, held: Lease) -> None:
     from cbmtune.tuning.trials import run_trials
 
-    shown = published = float("-inf")
+    shown = due = float("-inf")
+    board = _Board(search)
 
     def tick() -> None:
-        nonlocal shown, published
+        nonlocal shown, due
         if (now := time.monotonic()) > shown + 0.5:
             shown = now
             held.check()
             _show(search, update)
-        if now > published + _PUBLISH_EVERY:
+        if now > due:
             publisher.publish("running", search.proposer.budget)
-            published = time.monotonic()
+            board.show()
+            # No task is handed out meanwhile, so a slow publication waits longer for the next.
+            due = now + max(_PUBLISH_EVERY, (time.monotonic() - now) / _PUBLISH_SHARE)
 
-    with progress("configurations") as update:
+    with progress("configurations", search.deadline) as update:
         try:
             run_trials(search, tick)
         except StorageError:
             raise
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt):
+            if isinstance(error, KeyboardInterrupt | SystemExit):  # Ray turns SIGTERM into that.
                 say(f"Stopped. The same command resumes {search.run.spec.out}")
             with suppress(UserError):
                 held.check()
@@ -55,16 +65,34 @@ def watch(search: Search, publisher: Publisher, held: Lease) -> None:
             raise
 
 
+class _Board:
+    """The leaderboard in a log, now and then, if more configurations are complete."""
+
+    def __init__(self, search: Search) -> None:
+        self.search, self.shown = search, float("-inf")
+        self.complete = 0
+
+    def show(self) -> None:
+        complete, now = self.search.standings.count("complete"), time.monotonic()
+        if complete > self.complete and now > self.shown + _BOARD_EVERY and not sys.stderr.isatty():
+            self.complete, self.shown = complete, now
+            text = describe_run(status(str(self.search.run.spec.out)), top=5)
+            # Ray's dashboard collapses runs of plain spaces, and with them a table's columns.
+            text = re.sub(" {2,}", lambda run: "\N{NO-BREAK SPACE}" * len(run[0]), text)
+            say(f"\n{text}\n")
+
+
 def _show(search: Search, update: Update) -> None:
     standings, metric = search.standings, search.run.spec.metric
     partly = sum(len(s.fits) for s in standings.open.values()) / search.run.folds
     ended = len(standings.all) - len(standings.open)
-    remarks = [f"{n} {status}" for status in ("pruned", "failed") if (n := standings.count(status))]
+    remarks = [f"{len(standings.fits)} fit{'s' * (len(standings.fits) != 1)}"]
+    remarks += [f"{n} {kind}" for kind in ("pruned", "failed") if (n := standings.count(kind))]
     if standings.leaders:
         leader = standings.leaders[0]
         remarks.append(
             f"leader {leader.config.variant} at {metric} {leader.scores(metric).mean():.3f}"
         )
-    elif not standings.fits and not search.allocation.capacity(resources()):
-        remarks.append("waiting for a node with the resources that a trial asks for")
+    if not search.allocation.capacity(resources()):
+        remarks.append("waiting for a node")
     update(ended + partly, ended + search.left, ", ".join(remarks))

@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 import torch
 
 from cbmtune.cbm.feed import Inputs
@@ -33,7 +34,7 @@ def _attempt(task: Task, device: torch.device) -> Outcome:
         torch.cuda.reset_peak_memory_stats()
     entered: set[str] = set()
     try:
-        parameters = Fitting(task, *_data(task.run, device), entered).run()
+        parameters, images = _fit(task, *_data(task.run, device), entered)
     except torch.OutOfMemoryError:
         return Outcome(out_of_memory=True)
     except StorageError:
@@ -46,15 +47,30 @@ def _attempt(task: Task, device: torch.device) -> Outcome:
         task.fail({order.key for order in task.orders} - entered, cause)
         return Outcome()
     if device.type == "cpu":
-        return Outcome(parameters)
+        return Outcome(parameters, images=images)
     held = torch.cuda.max_memory_reserved() + _CUDA_CONTEXT_BYTES
-    return Outcome(parameters, held / torch.cuda.get_device_properties(device).total_memory)
+    return Outcome(parameters, held / torch.cuda.get_device_properties(device).total_memory, images)
+
+
+def _fit(task: Task, inputs: Inputs, scorer: Scorer, entered: set[str]) -> tuple[int, int]:
+    """Gives the parameters in a member's heads, and the views that all members trained on."""
+    fitting = Fitting(task, inputs, scorer, entered)
+    members, restored = list(fitting.live), fitting.stack.epoch
+    parameters, views = fitting.run(), np.diff(inputs.dataset.offsets)
+    images = sum(
+        (len(each.fit.losses) - restored) * np.delete(views, scorer.subjects[each.fit.fold]).sum()
+        for each in members
+    )
+    return parameters, 0 if task.stage == "target" else int(images)
 
 
 def _data(run: Run, device: torch.device) -> tuple[Inputs, Scorer]:
     key = run.spec.data, run.fingerprint, run.folds_digest, run.precision, device
     if key not in _warm:
-        dataset = run.dataset()
+        try:
+            dataset, folds = run.dataset(), run.read_folds()
+        except UserError as error:  # No fault of a configuration's, so it must fail none.
+            raise StorageError(str(error)) from error
         _warm.clear()
-        _warm[key] = Inputs(dataset, run.precision, device), Scorer(dataset, run.read_folds())
+        _warm[key] = Inputs(dataset, run.precision, device), Scorer(dataset, folds)
     return _warm[key]

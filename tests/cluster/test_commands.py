@@ -15,7 +15,7 @@ def run(*arguments):
     return CliRunner().invoke(cluster_command, list(map(str, arguments)), catch_exceptions=False)
 
 
-def test_up_check_and_down(s3_uri, free_port, tmp_path, monkeypatch, survivors):
+def test_up_check_and_down(s3_uri, free_port, tmp_path, monkeypatch, survivors, cached_encoder):
     monkeypatch.chdir(tmp_path)
     open_store(s3_uri).write("data/manifest.json", b"{}")
     bystander = subprocess.Popen([shutil.copy(shutil.which("sleep"), tmp_path / "raylet"), "600"])
@@ -23,8 +23,16 @@ def test_up_check_and_down(s3_uri, free_port, tmp_path, monkeypatch, survivors):
         assert f"http://127.0.0.1:{free_port}" in run("up", "--port", free_port).output
         processes = psutil.Process(head.running().pid).children(recursive=True)
 
-        ready = run("check", "--data", f"{s3_uri}/data", "--out", f"{s3_uri}/run")
+        whole = shutil.copy(cached_encoder.weights, tmp_path / "test_resnet.whole.safetensors")
+        places = "--data", f"{s3_uri}/data", "--out", f"{s3_uri}/run"
+        ready = run("check", *places, "--encoder", whole)
         assert (ready.exit_code, ready.output.splitlines()[-1]) == (0, "Every node is ready.")
+
+        damaged = tmp_path / "test_resnet.cut.safetensors"
+        damaged.write_bytes(cached_encoder.weights.read_bytes()[:1000])
+        unfit = run("check", "--out", f"{s3_uri}/run", "--encoder", damaged)
+        assert unfit.exit_code == 1
+        assert f"Problem: The encoder {damaged} does not run" in unfit.output
 
         assert run("down").output == "The head is down.\n"
         assert not survivors(processes)

@@ -11,32 +11,13 @@ import pytest
 import ray
 from click.testing import CliRunner
 
-from cbmtune.cluster.connect import connect, require_visible, resources
+from cbmtune.cluster.connect import connect, resources
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.node import PACKAGE
+from cbmtune.cluster.visibility import require_visible
 from cbmtune.tuning.cli.cluster import cluster_command
 
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-
-# Loaded by every Python process of the cluster. It notes, and stops, any use of another host.
-GUARD = f"""
-import os, sys
-def note(*words):
-    with open(os.environ["GUARD_LOG"], "a") as log:
-        print(*words, file=log)
-def guard(event, arguments):
-    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
-        host = arguments[1][0]
-    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
-        host = arguments[0]
-    else:
-        return
-    if host not in {{"localhost", os.uname().nodename, *{LOOPBACK!r}}}:
-        note("outside", host, sys.argv[0])
-        raise PermissionError(host)
-sys.addaudithook(guard)
-note("guarding", *sys.orig_argv[1:3])
-"""
 
 DRIVER = """
 import contextlib, json, sys
@@ -49,19 +30,6 @@ with connect():
     source = ray.remote(lambda: __import__("cbmtune").__file__)
     print(json.dumps(ray.get(source.remote())), flush=True)
     input()
-"""
-
-SECOND_NODE = """
-import sys
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-settings = RayParams(
-    gcs_address=sys.argv[1], num_cpus=1, num_gpus=2, node_manager_port=0, include_log_monitor=False,
-    object_store_memory=100 << 20,
-)
-Node(settings)
-print("joined", flush=True)
-sys.stdin.read()
 """
 
 
@@ -89,15 +57,14 @@ def test_a_private_cluster_from_another_thread_leaves_nothing_behind(survivors):
     assert not list(Path(os.environ["RAY_TMPDIR"]).glob("cbm-*"))
 
 
-def test_a_users_private_cluster_stays_on_loopback_and_dies_with_its_driver(tmp_path, survivors):
+def test_a_users_private_cluster_stays_on_loopback_and_dies_with_its_driver(
+    tmp_path, survivors, guard
+):
     """The driver has none of the tests' switches, and runs a copy that is not installed."""
     shutil.copytree(PACKAGE, copy := tmp_path / "checkout" / "cbmtune")
-    (tmp_path / "sitecustomize.py").write_text(GUARD)
-    environment = {name: value for name, value in os.environ.items() if name[:4] != "RAY_"}
-    environment.update(HOME=str(tmp_path), PYTHONPATH=str(tmp_path), GUARD_LOG=f"{tmp_path}/log")
     command = [sys.executable, "-c", DRIVER, copy.parent]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment, cwd=PACKAGE.parent, **pipes) as driver:
+    with subprocess.Popen(command, env=guard.environment, cwd=PACKAGE.parent, **pipes) as driver:
         try:
             imported = json.loads(driver.stdout.readline())
             processes = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(True)]
@@ -109,36 +76,28 @@ def test_a_users_private_cluster_stays_on_loopback_and_dies_with_its_driver(tmp_
     assert imported == str(copy / "__init__.py")
     assert any(each.status == psutil.CONN_LISTEN for each in sockets)
     assert {end.ip for each in sockets for end in (each.laddr, each.raddr) if end} <= LOOPBACK
-    log = (tmp_path / "log").read_text().splitlines()
+    log = guard.log.read_text().splitlines()
     assert any("agent.py" in line for line in log)
     assert [line for line in log if line.startswith("outside")] == ["outside self-test -c"]
     assert (tmp_path / ".ray" / "auth_token").stat().st_mode & 0o077 == 0
 
 
-def test_a_folder_that_another_node_cannot_see_is_refused(tmp_path, s3_uri):
+def test_a_folder_that_another_node_cannot_see_is_refused(tmp_path, s3_uri, add_node):
     (hidden := tmp_path / "local").mkdir()
-    own_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    own_disk += ['mount -t tmpfs tmpfs "$0" && exec "$@"', hidden]
-    if not shutil.which("unshare") or subprocess.run([*own_disk, "true"]).returncode:
-        pytest.skip("needs a mount namespace, to give a node a disk of its own")
-
     with connect() as alone:
         require_visible(str(hidden), "out")
-        address = ray.get_runtime_context().gcs_address
-        command = [*own_disk, sys.executable, "-c", SECOND_NODE, address]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as node:
-            assert node.stdout.readline() == b"joined\n"
-            both = resources()
-            assert (both.nodes, both.cpus, both.gpus) == (2, alone.cpus + 1, alone.gpus + 2)
-            require_visible(str(tmp_path / "runs" / "new"), "out")
-            require_visible("s3://bucket/a", "out")
-            with pytest.raises(UserError, match=r"^out is the folder .*local/new, .*s3://"):
-                require_visible(str(hidden / "new"), "out")
-            assert sorted(tmp_path.rglob("*")) == [hidden]
+        add_node(ray.get_runtime_context().gcs_address, gpus=2, disks={hidden: "1m"})
+        both = resources()
+        assert (both.nodes, both.cpus, both.gpus) == (2, alone.cpus + 1, alone.gpus + 2)
+        require_visible(str(tmp_path / "runs" / "new"), "out")
+        require_visible("s3://bucket/a", "out")
+        with pytest.raises(UserError, match=r"^out is the folder .*local/new, .*s3://"):
+            require_visible(str(hidden / "new"), "out")
+        assert sorted(tmp_path.rglob("*")) == [hidden]
 
-            (file := tmp_path / "file").touch()
-            options = ["check", "--data", s3_uri, "--out", str(file / "run")]
-            checked = CliRunner().invoke(cluster_command, options)
+        (file := tmp_path / "file").touch()
+        options = ["check", "--data", s3_uri, "--out", str(file / "run")]
+        checked = CliRunner().invoke(cluster_command, options)
     assert checked.exit_code == 1
     assert checked.output.count("holds no files") == checked.output.count("Cannot write") == 2
     assert alone.gpus >= 2 or "Ray offers 2 GPUs here" in checked.output

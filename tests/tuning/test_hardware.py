@@ -38,3 +38,16 @@ def test_a_given_share_holds_until_memory_runs_out():
     while allocation.grow(shares[-1]):
         shares.append(allocation.share(GPUS))
     assert [share.gpus for share in shares] == [0.25, 0.5, 1]
+
+
+def test_a_trial_never_spans_nodes():
+    uneven = Cluster(12, 1, 3, False, each=((0, 0), (6, 1), (6, 0)))
+    assert Allocation(Resources(cpus=4, gpus=0), 100).capacity(uneven) == 2
+    assert Allocation(Resources(cpus=8, gpus=0), 100).capacity(uneven) == 0
+    assert Allocation(Resources(cpus=4, gpus=0.25), 100).capacity(uneven) == 1
+
+
+def test_an_autoscaling_cluster_is_asked_for_one_slot_more():
+    growing = Cluster(32, 4, 1, False, autoscales=True)
+    assert Allocation(Resources(), 100).slots(growing) == 5
+    assert Allocation(Resources(slots=4), 100).slots(growing) == 4

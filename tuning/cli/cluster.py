@@ -40,12 +40,17 @@ def down() -> None:
 @cluster_command.command()
 @click.option("--data", metavar="DATA", help="A data set that every node must be able to read.")
 @click.option("--out", metavar="RUN", help="A location that every node must be able to write.")
+@click.option(
+    "--encoder", metavar="NAME", help="An encoder that every node must be able to load and run."
+)
 @click.option("--address", metavar="HOST:PORT", help="The cluster's head, if not RAY_ADDRESS.")
-def check(data: str | None, out: str | None, address: str | None) -> None:
-    """Try every node: versions, GPUs and storage."""
+def check(data: str | None, out: str | None, encoder: str | None, address: str | None) -> None:
+    """Try every node: versions, GPUs, storage and encoder weights."""
     from cbmtune.cluster.check import check as check_nodes
+    from cbmtune.tuning.probing import encoder_probes
 
-    reports = check_nodes(data, out, address)
+    with encoder_probes(encoder, out) as probes:
+        reports = check_nodes(data, out, address, probes)
     for report in reports:
         click.echo(f"{report.host}: {report.cpus} CPUs, {', '.join(report.gpus) or 'no GPU'}")
         click.echo(f"  {', '.join(' '.join(pair) for pair in report.versions.items())}")
