@@ -43,7 +43,7 @@ check_sweep() {
   check_origin cbmtune cbmtune.cluster.errors cbmtune.datasets.schema cbmtune.cbm.config cbmtune.tuning.text
   "$scratch/env/bin/cbm-tune" sweep "$@"
   grep --quiet '"state": *"finished"' runs/*/summary.json
-  "$scratch/env/bin/cbm-tune" best runs/*
+  "$scratch/env/bin/cbm-tune" report runs/*
   rm -r runs
 }
 
