@@ -42,6 +42,7 @@ from cbmtune.tuning.cli.main import main
 main(["sweep", *sys.argv[2:]])
 """
 
+RAY_UP = {"RAY_NODE_TYPE_NAME": "head", "RAY_enable_autoscaler_v2": "1"}
 HEAD = """
 import sys
 from pathlib import Path
@@ -163,7 +164,7 @@ def empty_cluster(monkeypatch):
             folder = stack.enter_context(TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True))
             head = subprocess.Popen(
                 [sys.executable, "-c", HEAD, folder, str(monitor)],
-                env=node.environment() | ({"RAY_NODE_TYPE_NAME": "head"} if managed else {}),
+                env=node.environment() | (RAY_UP if managed else {}),
                 stdin=subprocess.PIPE,
                 start_new_session=True,
             )
