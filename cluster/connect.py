@@ -43,7 +43,8 @@ def resources() -> Cluster:
     """The connected cluster as it is now: nodes come and go."""
     import ray
 
-    living = living_nodes()
+    if not (living := living_nodes()):
+        raise UserError("The Ray cluster has lost its last node. Run the same command again.")
     cpus, gpus = ([int(n["Resources"].get(kind, 0)) for n in living] for kind in ("CPU", "GPU"))
     return Cluster(
         cpus=sum(cpus),

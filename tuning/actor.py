@@ -46,7 +46,7 @@ class CbmTrial(tune.Trainable):
         return tune.PlacementGroupFactory([config["parcel"].task.share.bundle])
 
     def step(self) -> dict[str, Any]:
-        parcel: Parcel = self.config["parcel"]
+        parcel: Parcel = self.config.pop("parcel")  # Or Tune would send it back with the result.
         try:
             parcel.places.require()
         except UserError as error:

@@ -1,4 +1,4 @@
-"""Tune's control loop, changed in three ways for which it has no setting."""
+"""Tune's control loop, changed where it has no setting for what a sweep needs."""
 
 from typing import Any
 
@@ -26,6 +26,11 @@ class Controller(TuneController):
         vars(actor).pop("train", None)
         vars(actor)["train"] = actor.train.options(name=str(trial))
         super()._schedule_trial_train(trial)
+
+    def _process_trial_failure(self, trial: Trial, exception: Any) -> None:
+        """Keep the cause, which Tune writes only to a file that callbacks cannot yet read."""
+        trial.config["cause"] = (str(exception).strip().splitlines() or [repr(exception)])[-1][:300]
+        super()._process_trial_failure(trial, exception)
 
     def on_step_end(self) -> None:
         """Forget trials that are long over, which Tune would keep and scan at every step."""

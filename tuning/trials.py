@@ -26,7 +26,6 @@ from cbmtune.tuning.tasks import Outcome
 
 _TUNE_SWITCHES = {
     "RAY_AIR_NEW_OUTPUT": "0",
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
@@ -116,7 +115,7 @@ class _Watcher(tune.Callback, tune.Stopper):
         self.dispatcher.started.add(trial.trial_id)
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
-        cause = str(trial.get_error()).strip().splitlines()[-1][:300]
+        cause = trial.config["cause"]
         say(f"Lost the actor of {trial}. {cause}")
         self.dispatcher.end(trial.trial_id, self.dispatcher.search.lost, cause)
 
@@ -146,6 +145,8 @@ def _tune(dispatcher: _Dispatcher) -> None:
         tempfile.TemporaryDirectory() as scratch,
         patch.dict(os.environ, _TUNE_SWITCHES),
         patch("ray.tune.tune.TuneController", Controller),
+        # No loggers, and no progress reporter, which would keep every trial.
+        patch("ray.tune.tune._create_default_callbacks", lambda own, **_: own),
         # A lost actor gets one line of ours, in place of a traceback and a closing error.
         patch.object(logging.getLogger("ray.tune.execution.tune_controller"), "disabled", True),
         patch.object(logging.getLogger("ray.tune.tune"), "disabled", True),

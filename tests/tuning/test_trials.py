@@ -96,7 +96,7 @@ def test_killed_actors_and_a_killed_driver_lose_and_repeat_nothing(local, tmp_pa
     with sweeping(out) as driver:
         wait_for(driver, out / "checkpoints")
         family = psutil.Process(driver.pid).children(recursive=True)
-        actors = [each for each in family if " ".join(each.cmdline()).startswith("ray::")]
+        actors = [each for each in family if " ".join(each.cmdline()).startswith("ray::mvcbm")]
         assert actors
         for actor in actors:
             actor.kill()

@@ -42,13 +42,13 @@ from cbmtune.tuning.cli.main import main
 main(["sweep", *sys.argv[2:]])
 """
 
-RAY_UP = {"RAY_NODE_TYPE_NAME": "head", "RAY_enable_autoscaler_v2": "1"}
 HEAD = """
 import sys
 from pathlib import Path
 from cbmtune.cluster import node_process as process
 process._PRIVATE.update(num_cpus=0, no_monitor=sys.argv[2] == "False")
-process._whole_machine = dict
+labels = {"ray.io/node-group": "head"} if sys.argv[3] == "True" else {}
+process._whole_machine = lambda: {"labels": labels}
 process.run_private(Path(sys.argv[1]))
 """
 
@@ -156,15 +156,15 @@ def grid(tmp_path, make_data, s3_uri, local, monkeypatch):
 def empty_cluster(monkeypatch):
     """Starts a head with no CPUs for sweeps to join, and gives its address.
 
-    A managed head is marked as `ray up` marks it. With a monitor, Ray's autoscaler judges demands.
+    A managed head has the label that `ray up` gives. With a monitor, an autoscaler judges demands.
     """
     with ExitStack() as stack:
 
         def start(managed=False, monitor=False):
             folder = stack.enter_context(TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True))
             head = subprocess.Popen(
-                [sys.executable, "-c", HEAD, folder, str(monitor)],
-                env=node.environment() | (RAY_UP if managed else {}),
+                [sys.executable, "-c", HEAD, folder, str(monitor), str(managed)],
+                env=node.environment() | {"RAY_enable_autoscaler_v2": "1"},
                 stdin=subprocess.PIPE,
                 start_new_session=True,
             )

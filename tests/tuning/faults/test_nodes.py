@@ -1,5 +1,6 @@
 """Sweeps on clusters whose nodes come, go, or are not fit for the work."""
 
+import re
 import subprocess
 import sys
 import time
@@ -49,7 +50,7 @@ def test_a_sweep_outlasts_changing_nodes_a_rival_and_an_s3_outage(
     grid.allow()
     time.sleep(outage)
     s3_proxy.down = False
-    assert driver.ends(0).count("Lost the actor of coop-mean") == 2
+    assert len(re.findall(r"Lost the actor of coop-mean .*\. The actor", driver.ends(0))) == 2
 
     [shard] = [each.part.name for each in open_dataset(grid.data)._shards]
     assert sum(verb == "GET" and path.endswith(shard) for verb, path in s3_proxy.served) == 2
