@@ -114,7 +114,9 @@ def interrupt(driver):
 
 def test_job_stop_a_killed_head_and_ctrl_c_lose_and_repeat_nothing(grid, jobs, survivors):
     chance = random.Random(0)
-    grid.advance(job := jobs.submit(), chance.randrange(56, 66))
+    job = jobs.submit()
+    job.until(lambda: grid.actors(None) == min(2, os.cpu_count()))
+    grid.advance(job, chance.randrange(56, 66))
     assert_the_dashboard_reads_well(jobs, job)
     jobs.stop()
     assert cbmtune.status(grid.out).summary.state == "interrupted"
@@ -153,8 +155,7 @@ def test_stops_at_random_moments_of_starting_and_of_training(grid, jobs, survivo
         elif way == "gcs":
             family = psutil.Process(jobs.head.pid).children(recursive=True)
             next(each for each in family if each.name() == "gcs_server").kill()
-            family = [each for each in family if "tuning/sweep.py" in each.cmdline()]
-            psutil.wait_procs(family, timeout=180)
+            time.sleep(chance.uniform(0, 5))
             head.down()
         elif way == "Ctrl-C":
             interrupt(driver)
