@@ -8,6 +8,7 @@ import torch
 
 from cbmtune.cbm.backbones import weights_file
 from cbmtune.cbm.config import digest
+from cbmtune.cbm.feed import mean_of_views
 from cbmtune.cbm.metrics import Array
 from cbmtune.cbm.pretrained import Pretrained
 from cbmtune.datasets.cache import cached_rows
@@ -49,5 +50,4 @@ def similarities(dataset: Dataset, clip: Pretrained, device: torch.device) -> Ar
 
     key = digest(["clip", dataset.fingerprint, clip.digest, phrases(dataset.schema)])
     rows = cached_rows(key, int(dataset.offsets[-1]), fill, _AT_ONCE)
-    counts = np.diff(dataset.offsets).astype(np.float32)[:, None]
-    return np.asarray(np.add.reduceat(rows, dataset.offsets[:-1]) / counts)
+    return mean_of_views(rows, dataset.offsets)

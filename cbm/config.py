@@ -53,7 +53,12 @@ class Config(BaseModel):
     encoders: Literal["shared", "per-view"] = "shared"
     batchnorm: Literal["train", "frozen"] = "train"
     encoder_lr_scale: Rate = 1.0
+    average: bool = False
     size: int = Field(224, ge=4, le=2048)
+    zoom: float = Field(1.0, ge=1, le=8)
+    silhouette: bool = False
+    mirror: bool = False
+    standardise: bool = False
     augment: Literal["none", "paper", "flips"] = "none"
     concept_layers: Layers = "256-64"
     dropout: float = Field(0.0, ge=0, lt=1)
@@ -99,6 +104,11 @@ class Config(BaseModel):
     def branches(self) -> int:
         """How many trained encoders read each view."""
         return 2 if "side" in self.recipe.reads and self.finetune != "none" else 1
+
+    @property
+    def read_size(self) -> int:
+        """The side at which views are read, of which the encoder takes the central `size`."""
+        return self.size + 2 * round(self.size * (self.zoom - 1) / 2)
 
     def taught(self, stage: Stage) -> float:
         """How often a stage's target head trains on a concept's true value."""
@@ -166,8 +176,12 @@ def is_read(name: str, earlier: Settings) -> bool:
     known = {**earlier, **fixed}
     if name in ("alpha", "concept_lr", "concept_epochs"):
         return (known["training"] == "joint") == (name == "alpha")
-    if name in ("encoders", "batchnorm", "encoder_lr_scale"):
+    if name in ("encoders", "batchnorm", "encoder_lr_scale", "average"):
         return known["finetune"] != "none"
+    if name == "mirror":
+        return known["finetune"] != "last"
+    if name == "standardise":
+        return known["finetune"] == "none"
     return name != "lambda" or known["gamma"] != 0
 
 

@@ -35,6 +35,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.finetune, self.augment, self.precision = config.finetune, config.augment, precision
         self.batchnorm, self.size = config.batchnorm, config.size
+        self.mirror, self.looks = config.mirror, 1 + config.silhouette
         self.network = create_backbone(pretrained, config.size).eval()
         self.network.to(memory_format=torch.channels_last)
         for name in ("mean", "std"):
@@ -47,7 +48,7 @@ class Encoder(nn.Module):
         blank = torch.zeros(1, 3, config.size, config.size)
         try:
             with torch.no_grad():
-                self.width: int = self._whole(blank).shape[1]
+                self.width: int = self._whole(blank).shape[1] * self.looks
         except (RuntimeError, AssertionError) as error:
             raise UserError(
                 f"size: {config.encoder} cannot take {config.size} px ({error}). Try its own size."
@@ -77,25 +78,28 @@ class Encoder(nn.Module):
         return self
 
     def frozen(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """What `forward` reads, from uint8 [V, S, S, 3]. A generator turns augmentation on."""
+        """What `forward` reads, from `read_views`. A generator turns augmentation on."""
         if self.finetune == "all":
             return pixels
         with torch.no_grad():
             views = self._normalise(pixels, generator)
+            if not self.tail:
+                return self._vectors(views, self.mirror)
             with self._autocast():
-                run = self._before(self.tail[0], views) if self.tail else self._whole(views)
-        return run.float()
+                return self._before(self.tail[0], views).float().unflatten(0, (len(pixels), -1))
 
     def forward(self, rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """The trained part: from `frozen`'s output to [V, width]."""
         if self.finetune == "none":
             return rows
         if self.finetune == "all":
-            rows = self._normalise(rows, generator)
-        elif rows.ndim == 4:
+            mirror = self.mirror and not self.network.training
+            return self._vectors(self._normalise(rows, generator), mirror)
+        rows = rows.flatten(0, 1)
+        if rows.ndim == 4:
             rows = rows.contiguous(memory_format=torch.channels_last)
         with self._autocast():
-            return (self._through(self.tail, rows) if self.tail else self._whole(rows)).float()
+            return self._through(self.tail, rows).float().reshape(-1, self.width)
 
     def train(self, mode: bool = True) -> Self:
         """Only the trained part ever leaves evaluation mode."""
@@ -116,10 +120,22 @@ class Encoder(nn.Module):
         return torch.autocast(self.mean.device.type, torch.bfloat16, self.precision == "bfloat16")
 
     def _normalise(self, pixels: Tensor, generator: torch.Generator | None) -> Tensor:
-        views = pixels.permute(0, 3, 1, 2) / 255
+        """[V × looks, 3, size, size]: each view's centre, followed by its whole silhouette."""
+        channels, rim = pixels.permute(0, 3, 1, 2), (pixels.shape[1] - self.size) // 2
+        views = channels[:, :3, rim : rim + self.size, rim : rim + self.size] / 255
+        if self.looks > 1:
+            shapes = nn.functional.interpolate(channels[:, 3:].float(), self.size, mode="area")
+            views = torch.stack([views, shapes.expand_as(views)], 1).flatten(0, 1)
         if generator is not None and self.augment != "none":
             views = AUGMENTATIONS[self.augment](views, generator)
         return views.sub_(self.mean).div_(self.std).contiguous(memory_format=torch.channels_last)
+
+    def _vectors(self, views: Tensor, mirror: bool) -> Tensor:
+        with self._autocast():
+            vectors = self._whole(views).float()
+            if mirror:
+                vectors = (vectors + self._whole(views.flip(-1))) / 2
+        return vectors.reshape(-1, self.width)
 
     def _whole(self, views: Tensor) -> Tensor:
         return self._through([], self.network.forward_features(views))

@@ -28,7 +28,8 @@ _PATIENCE = 5.0
 """Seconds that it takes to load an encoder, in which another process may finish the features."""
 _MOST_ENCODERS = 8
 """With an encoder per view, later views share the last."""
-_ENCODER_SETTINGS = ("encoder", "finetune", "size", "augment", "batchnorm")
+_FEATURE_SETTINGS = ("finetune", "size", "zoom", "silhouette", "mirror", "augment")
+_ENCODER_SETTINGS = ("encoder", "batchnorm", *_FEATURE_SETTINGS)
 
 T = TypeVar("T")
 
@@ -37,6 +38,26 @@ def send(array: Array, device: torch.device) -> Tensor:
     """An array on the device, without making the host wait for it."""
     tensor = torch.from_numpy(array)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def read_views(dataset: Dataset, config: Config) -> Array:
+    """What an encoder reads: uint8 [V, S, S, 3], with any silhouette as a channel of 0 or 1."""
+    size = config.read_size
+    if not config.silhouette:
+        return dataset.pixels(size)
+
+    def fill(start: int, stop: int) -> Array:
+        masks = dataset.masks(size)[start:stop, ..., None]
+        return np.concatenate([dataset.pixels(size)[start:stop], masks], -1)
+
+    views = int(dataset.offsets[-1])
+    return cached_rows(f"masked {dataset.fingerprint} {size}", views, fill, 2**22 // size**2 + 1)
+
+
+def mean_of_views(rows: Array, offsets: Array) -> Array:
+    """From [..., V, D] to each subject's mean [..., N, D]."""
+    counts = np.diff(offsets).astype(np.float32)[:, None]
+    return np.asarray(np.add.reduceat(rows, offsets[:-1], -2) / counts)
 
 
 @dataclass(frozen=True)
@@ -79,6 +100,13 @@ class Feed:
         own = copy.copy(self)
         own.counts = np.minimum(self.counts, 1) if fusion == "first" else self.counts
         return own
+
+    def moments(self, subjects: Array) -> tuple[Array, Array]:
+        """The mean and standard deviation [D] over some subjects' plain rows."""
+        chosen = np.zeros(len(self.counts), bool)
+        chosen[subjects] = True
+        rows = self.rows[np.flatnonzero(np.repeat(chosen, np.diff(self.offsets)))]
+        return rows.mean(0), rows.std(0)
 
     def gather(self, subjects: Array, copies: Array) -> Views:
         """The views of `subjects` [M, B], each from its copy. A subject of -1 is an empty place."""
@@ -136,12 +164,11 @@ class Inputs:
     def _create_feed(self, config: Config, pretrained: Pretrained, pooled: bool) -> Feed:
         offsets = self.dataset.offsets
         if config.finetune == "all":
-            return Feed(self.dataset.pixels(config.size), offsets, self.device)
+            return Feed(read_views(self.dataset, config), offsets, self.device)
         draws = 0 if config.augment == "none" else DRAWS
         rows, counts = self._frozen_rows(config, pretrained, draws), np.diff(offsets)
         if pooled and counts.max() > 1:
-            copies = np.asarray(rows).reshape(1 + draws, offsets[-1], -1)
-            means = np.add.reduceat(copies, offsets[:-1], 1) / counts[:, None].astype(np.float32)
+            means = mean_of_views(np.asarray(rows).reshape(1 + draws, offsets[-1], -1), offsets)
             rows, offsets = means.reshape(-1, rows.shape[1]), np.arange(len(offsets))
         return Feed(rows, offsets, self.device, draws)
 
@@ -151,7 +178,7 @@ class Inputs:
         at_once = max(1, (2**23 if self.device.type == "cuda" else 2**19) // config.size**2)
 
         def fill(start: int, stop: int) -> Array:
-            encoder, pixels = self._encoder(config, pretrained), self.dataset.pixels(config.size)
+            encoder, pixels = self._encoder(config, pretrained), read_views(self.dataset, config)
             done = []
             while start < stop:
                 draw, first = divmod(start, views)
@@ -164,7 +191,7 @@ class Inputs:
             return torch.cat(done).cpu().numpy()
 
         key = [ENGINE, self.dataset.fingerprint, pretrained.architecture, pretrained.digest]
-        key += [self.precision, config.finetune, config.size, config.augment]
+        key += [self.precision, *(getattr(config, name) for name in _FEATURE_SETTINGS)]
         return cached_rows(
             f"features-{digest(key)}", views * (1 + draws), fill, 2 * at_once, _PATIENCE
         )

@@ -8,7 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cbmtune.cbm.metrics import Array
+
 Seed = tuple[int, ...]
+_LENGTH = 6.0
+"""Of a standardised vector. At this length, one range of learning rates suits any encoder."""
 
 
 def stream(seed: Seed, purpose: str, *place: int) -> np.random.Generator:
@@ -32,6 +36,27 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, x, self.weight)
+
+
+class Standardiser(nn.Module):
+    """Gives the features [M, B, T, D] of each member's training part equal spread about zero."""
+
+    shift: Tensor
+    gain: Tensor
+
+    def __init__(self, members: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(members, 1, 1, width))
+        self.register_buffer("gain", torch.ones(members, 1, 1, width))
+
+    def fit(self, member: int, mean: Array, spread: Array) -> None:
+        """A feature that hardly varies in training is not blown up."""
+        floor = 0.1 * float(spread.mean()) or 1.0
+        gain = torch.from_numpy(_LENGTH / len(mean) ** 0.5 / np.maximum(spread, floor))
+        self.gain[member], self.shift[member] = gain, -gain * torch.from_numpy(mean)
+
+    def forward(self, views: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, views, self.gain)
 
 
 def perceptron(seeds: Sequence[Seed], name: str, widths: Sequence[int]) -> nn.Sequential:

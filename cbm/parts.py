@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from cbmtune.cbm.config import Stage
 from cbmtune.cbm.heads import Blueprint, ConceptHead, Lower, Outputs, TargetHead
+from cbmtune.cbm.layers import Standardiser
 from cbmtune.cbm.plugins import load_plugin
 from cbmtune.cbm.variants import autoregressive, embedding, references, side_channels
 
@@ -43,6 +44,8 @@ class Heads(nn.Module):
         name = plan.config.recipe.parts
         parts: Parts = PARTS[name] if name in PARTS else load_plugin(name)
         self.columns = plan.concepts
+        standardises = plan.config.standardise and stage != "target"
+        self.standardiser = Standardiser(len(plan.seeds), plan.width) if standardises else None
         self.lower = None if stage == "target" else parts.lower(plan)
         self.upper = None if stage == "concepts" else parts.upper(plan)
 
@@ -57,5 +60,6 @@ class Heads(nn.Module):
             logits, side = views[:, :, 0].tensor_split([self.columns], -1)
             out = Outputs(logits, side if side.numel() else None)
         else:
+            views = views if self.standardiser is None else self.standardiser(views)
             out = self.lower(views, present, dropout)
         return out if self.upper is None else self.upper(out, known)

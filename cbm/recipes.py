@@ -46,8 +46,9 @@ _FROZEN: dict[str, Value] = {
     "concept_layers": "none",
 }
 _FROZEN |= {"encoders": "shared"}
-_NO_SHARED: dict[str, Value] = _FROZEN | {"gamma": 0.0, "dropout": 0.0}
-_NO_IMAGE: dict[str, Value] = _NO_SHARED | {"encoder": "tiny", "size": 8}
+_NO_SHARED: dict[str, Value] = _FROZEN | {"gamma": 0.0, "dropout": 0.0, "standardise": False}
+_PLAIN_VIEWS: dict[str, Value] = {"zoom": 1.0, "silhouette": False, "mirror": False}
+_NO_IMAGE: dict[str, Value] = _NO_SHARED | _PLAIN_VIEWS | {"encoder": "tiny", "size": 8}
 _SOLVED: dict[str, Value] = (
     _NO_SHARED | _NO_BOTTLENECK | {"lr": 1.0, "epochs": 1, "batch": 64, "optimiser": "adam"}
 )
@@ -98,7 +99,7 @@ MODELS = {
     ),
     "radiomics": Recipe(
         "forest",
-        fixed=_SOLVED | {"encoder": "radiomics"},
+        fixed=_SOLVED | _PLAIN_VIEWS | {"encoder": "radiomics"},
         solver="forest",
         per_view=True,
         has_concepts=False,

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cbmtune.cbm.averaging import Averager
 from cbmtune.cbm.batches import Batch, Batches, Member
 from cbmtune.cbm.bottleneck import Bottleneck, Scale
 from cbmtune.cbm.config import Stage
@@ -63,6 +64,9 @@ class Stack:
             for part in (self.heads, encoder)
             if part is not None
         ]
+        self.averager = None
+        if encoder is not None and config.average:
+            self.averager = Averager(list(self.weights(0).values()))
         self.epoch = self.step = 0
         self.loss_sum = torch.zeros(len(members), device=feed.device)
 
@@ -77,6 +81,11 @@ class Stack:
         stack = kind(members, stage, inputs.dataset, inputs.feed(config, pretrained), encoder)
         if isinstance(stack, _Solved):
             stack.clip = pretrained.clip
+        if (standardiser := stack.heads.standardiser) is not None:
+            parts = {member.seed: member.subjects for member in members}
+            moments = {seed: stack.feed.moments(subjects) for seed, subjects in parts.items()}
+            for index, member in enumerate(members):
+                standardiser.fit(index, *moments[member.seed])
         return stack
 
     @staticmethod
@@ -87,10 +96,15 @@ class Stack:
         return Stack(members, "target", inputs.dataset, feed)
 
     def steps(self) -> Iterator[None]:
-        """Train to the end of the current epoch, pausing after each step but the last."""
+        """Train to the end of the current epoch, pausing after each step but the last.
+
+        Between epochs, a model whose weights are averaged holds the average.
+        """
         if any(self.patience.factors()):
             if self.step == 0:
                 self.loss_sum.zero_()
+                if self.averager:
+                    self.averager.swap()
             self._begin()
             for batch in self.feed.ahead(islice(self.batches.epoch(self.epoch), self.step, None)):
                 loss = self._loss(batch, self._generator())
@@ -99,8 +113,12 @@ class Stack:
                     optimiser.step(self.step)
                 self.loss_sum += loss.detach()
                 self.step += 1
+                if self.averager:
+                    self.averager.note(self.epoch * self.lengths[0] + self.step)
                 if self.step < max(self.lengths):
                     yield
+            if self.averager:
+                self.averager.swap()
             self._watch()
         self.epoch, self.step = self.epoch + 1, 0
 
@@ -157,6 +175,8 @@ class Stack:
         for group, optimiser in enumerate(self.optimisers):
             for number, moment in enumerate(optimiser.means + optimiser.squares):
                 state[f"moment.{group}.{number}"] = moment
+        if self.averager:
+            state |= {f"average.{n}": other for n, other in enumerate(self.averager.others)}
         return state
 
     def restore(self, state: Mapping[str, Tensor], epoch: int, step: int) -> None:
