@@ -47,6 +47,7 @@ def recipe(data: str) -> dict[str, Any]:
 def _search(data: str, sampler: str, trials: int | None = None, **space: Any) -> dict[str, Any]:
     shared = {"encoder": "resnet18.tv_in1k", "fusion": "mean", "concept_layers": "256-64"}
     shared |= {"target_layers": "16", "bottleneck": "probabilities"}
+    shared |= {"standardise": False, "dropout": 0, "class_weights": True}  # As the baseline's.
     return {
         **{"data": data, "sampler": sampler, "trials": trials, "folds": 5},
         **{"concept_weight": 0, "prune": False, "space": shared | space},

@@ -2,17 +2,73 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.datasets.dataset import Dataset
+from cbmtune.datasets.dataset import Dataset, open_dataset
 
 # StratifiedGroupKFold spends a fraction of a millisecond on each group and fold. Beyond this many
 # groups, dealing them out by their rarest class balances as well and takes no time.
 _MANY_GROUPS = 2000
+_VALIDATION = ("val", "valid", "validation", "dev")
+_ENOUGH_TO_VALIDATE = 500
+"""A validation split of fewer subjects is too noisy to take the place of folds."""
+
+
+@dataclass(frozen=True)
+class Folds:
+    """Subjects by their place in a data set. Those `withheld` are on neither side of any fold."""
+
+    subjects: int
+    validation: list[NDArray[np.int64]]
+    withheld: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, subjects: int, validation: Sequence[ArrayLike], withheld: ArrayLike = ()) -> Self:
+        parts = [np.asarray(part, np.int64) for part in validation]
+        return cls(subjects, parts, np.asarray(withheld, np.int64))
+
+    def training(self, fold: int) -> NDArray[np.int64]:
+        return np.delete(np.arange(self.subjects), np.append(self.validation[fold], self.withheld))
+
+    def plain(self) -> dict[str, Any]:
+        """What `of` takes, as JSON can hold it."""
+        return {
+            "subjects": self.subjects,
+            "validation": [fold.tolist() for fold in self.validation],
+            "withheld": self.withheld.tolist(),
+        }
+
+    def only(self, fold: int) -> "Folds":
+        return Folds(self.subjects, [self.validation[fold]], self.withheld)
+
+    def inner(self, dataset: Dataset, fold: int, count: int, seed: int) -> "Folds":
+        """Folds of one fold's training part: the data set's other folds, if it has its own."""
+        training, kept = self.training(fold), np.zeros(self.subjects, bool)
+        kept[training] = True
+        if dataset.given_folds is not None and len(self.validation) > 2:
+            parts = self.validation[:fold] + self.validation[fold + 1 :]
+        else:
+            within = replace(dataset.where(kept), given_folds=None)
+            parts = [training[part] for part in validation_sets(within, count, seed)]
+        return Folds.of(self.subjects, parts, np.flatnonzero(~kept))
+
+
+def given_validation(dataset: Dataset) -> Folds | None:
+    """A large validation split as the only fold. Whoever shares a group with it cannot train."""
+    name = next((name for name in dataset.split_names if name in _VALIDATION), None)
+    if name is None or dataset.given_folds is not None:
+        return None
+    held = np.isin(dataset.ids, open_dataset(dataset.uri, name).ids)
+    if not _ENOUGH_TO_VALIDATE <= held.sum() <= len(dataset) / 2:
+        return None
+    related = np.isin(dataset.groups, dataset.groups[held]) & ~held
+    return Folds.of(len(dataset), [np.flatnonzero(held)], np.flatnonzero(related))
 
 
 def draw_folds(dataset: Dataset, folds: int, seed: int) -> NDArray[np.int64]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cbmtune.cbm.config import Config, digest
-from cbmtune.cbm.hardware import Precision
+from cbmtune.cbm.hardware import Precision, has_gpu
 from cbmtune.cbm.metrics import Array
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.pretrained import CLIP, Pretrained, find_clip, find_pretrained
@@ -15,14 +15,11 @@ from cbmtune.cbm.scoring import GOALS
 from cbmtune.cluster.connect import Cluster
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.datasets.folds import validation_sets
-from cbmtune.tuning.defaults import default_space
+from cbmtune.datasets.folds import Folds, given_validation, validation_sets
+from cbmtune.tuning.defaults import Defaults, defaults_for
 from cbmtune.tuning.grid import named_points
 from cbmtune.tuning.run import Run
-from cbmtune.tuning.space import Space
-from cbmtune.tuning.spec import Spec
-
-_FOLDS = 5
+from cbmtune.tuning.spec import USUAL_FOLDS, Spec
 
 
 @dataclass(frozen=True)
@@ -30,49 +27,72 @@ class Checked:
     spec: Spec
     dataset: Dataset
     first: Config
-    folds: list[Array]
+    folds: Folds
     weights: dict[str, Pretrained]
 
     def start(self, cluster: Cluster, precision: Precision) -> Run:
         """Fix the rest from the hardware, and store the run."""
-        dataset, grid = self.dataset, self.spec.sampler == "grid"
+        spec, dataset = self.spec, self.dataset
+        defaults = defaults_for(spec, dataset, cluster.cpus, _gpus(spec, cluster.gpus))
+        weights = _weights(spec, defaults, dataset, self.weights)
         run = Run(
-            spec=self.spec,
-            defaults=default_space(dataset, grid, cluster.cpus, cluster.gpus),
+            spec=spec,
+            defaults=defaults.space,
+            finalists=defaults.finalists,
+            references=defaults.references,
             fingerprint=dataset.fingerprint,
             classes=len(dataset.schema.classes),
-            folds=len(self.folds),
-            folds_digest=digest([fold.tolist() for fold in self.folds]),
+            folds=len(self.folds.validation),
+            folds_digest=digest(self.folds.plain()),
             precision=precision,
-            encoders={n: w.model_copy(update={"location": ""}) for n, w in self.weights.items()},
+            encoders={n: w.model_copy(update={"location": ""}) for n, w in weights.items()},
         )
-        run.create(dataset, self.folds, self.weights)
+        run.create(dataset, self.folds, weights)
         return run
 
 
 def check(spec: Spec, dataset: Dataset) -> Checked:
-    grid = spec.sampler == "grid"
-    defaults = default_space(dataset, grid, os.cpu_count() or 1, 0)
-    spaces = spec.spaces(defaults, len(dataset.schema.classes))
-    if grid:
+    defaults = defaults_for(spec, dataset, os.cpu_count() or 1, _gpus(spec, has_gpu()))
+    spaces = spec.spaces(defaults.space, len(dataset.schema.classes))
+    if spec.sampler == "grid":
         named_points(spaces)
-    weights = _weights(list(spaces.values()))
-    folds = validation_sets(dataset, spec.folds or _FOLDS, spec.seed, spec.repeats, spec.holdout)
+    if not dataset.has_masks and any(True in s.listed("silhouette") for s in spaces.values()):
+        raise UserError(f"space.silhouette needs masks, and {dataset.uri} has none. Use --mask.")
+    weights, folds = _weights(spec, defaults, dataset, {}), _folds(spec, dataset)
+    _require_defined(spec.metric, dataset, folds.validation)
+    for fold in range(len(folds.validation) if spec.nested else 0):
+        inner = folds.inner(dataset, fold, spec.folds or USUAL_FOLDS, spec.seed)
+        _require_defined(spec.metric, dataset, inner.validation)
+    first = Config.model_validate(next(next(iter(spaces.values())).points()))
+    return Checked(spec, dataset, first, folds, weights)
+
+
+def _gpus(spec: Spec, present: int) -> bool:
+    return bool(present if spec.resources.gpus is None else spec.resources.gpus)
+
+
+def _folds(spec: Spec, dataset: Dataset) -> Folds:
+    silent = spec.folds is None and spec.holdout is None and spec.repeats == 1
+    if silent and (given := given_validation(dataset)):
+        return given
+    count = spec.folds or USUAL_FOLDS
+    folds = validation_sets(dataset, count, spec.seed, spec.repeats, spec.holdout)
     if spec.folds not in (None, len(folds) // spec.repeats):
         raise UserError(
             f"folds is {spec.folds}, but {dataset.uri} brings {len(folds)} of its own. "
             "Leave `folds` out, or import without --fold."
         )
-    _require_defined(spec.metric, dataset, folds)
-    first = Config.model_validate(next(next(iter(spaces.values())).points()))
-    return Checked(spec, dataset, first, folds, weights)
+    return Folds.of(len(dataset), folds)
 
 
-def _weights(spaces: list[Space]) -> dict[str, Pretrained]:
+def _weights(
+    spec: Spec, defaults: Defaults, dataset: Dataset, known: dict[str, Pretrained]
+) -> dict[str, Pretrained]:
     """Every encoder and every piece of the user's own code that the search may use."""
-    names, needs_clip = set(), False
-    for space in spaces:
-        for model in space.listed("model"):
+    names = {changes["encoder"] for changes in defaults.finalists if "encoder" in changes}
+    needs_clip = False
+    for space in spec.spaces(defaults.space, len(dataset.schema.classes)).values():
+        for model in (*space.listed("model"), *(each["model"] for each in defaults.references)):
             recipe = recipe_of(model)
             own = recipe.fixed.get("encoder")
             names |= {
@@ -80,8 +100,8 @@ def _weights(spaces: list[Space]) -> dict[str, Pretrained]:
                 *filter(is_import_path, [model]),
             }
             needs_clip |= recipe.solver == "label-free"
-    weights = {name: find_pretrained(name) for name in sorted(map(str, names))}
-    return weights | ({CLIP: find_clip()} if needs_clip else {})
+    weights = {name: known.get(name) or find_pretrained(name) for name in sorted(map(str, names))}
+    return weights | ({CLIP: known.get(CLIP) or find_clip()} if needs_clip else {})
 
 
 def _require_defined(metric: str, dataset: Dataset, folds: list[Array]) -> None:

@@ -68,9 +68,8 @@ class Judge:
         A grid's points all count, and its named rows take the place of variants.
         """
         tries: defaultdict[str, list[Standing]] = defaultdict(list)
-        searched = {kind for space in self.run.spaces.values() for kind in space.listed("finetune")}
         for standing in sorted(self.standings.all.values(), key=lambda s: s.proposal.number):
-            if standing.status != "running" and standing.config.finetune in searched:
+            if standing.status != "running" and not self.run.is_finalist(standing.config):
                 tries[_name(standing)].append(standing)
         rivals = [len(own) for own in tries.values() if own[0].config.recipe.competes]
         budget = None if self.run.spec.sampler == "grid" else min(rivals, default=1)

@@ -3,7 +3,7 @@
 import shlex
 
 from cbmtune.cbm.config import SETTINGS, VARIANT
-from cbmtune.tuning.summary import Results
+from cbmtune.tuning.summary import Comparison, Results
 from cbmtune.tuning.text import score_text, text_table
 
 _SETTINGS_SHOWN = 8
@@ -34,23 +34,57 @@ def describe_run(results: Results, top: int = 10) -> str:
     elif complete:
         references = {row["variant"]: row for row in reversed(complete) if not row["rank"]}
         lines += ["", _leaderboard(results.leaderboard, [*rows, *references.values()], metric), ""]
+    if summary.state != "running":
+        lines += _comparisons(results)
     if rows:
         name = rows[0]["row"] or rows[0]["variant"]
         lines.append(
             f"The winner is {name}. Its fold mean {metric}, {summary.raw:.3f}, "
             "is flattered by selection."
         )
+        if summary.tied:
+            lines.append(f"The data cannot tell it from {len(summary.tied)} other configurations.")
     if summary.corrected is not None and summary.interval is not None:
-        low, high = summary.interval
-        lines.append(
-            f"Corrected {metric}: {summary.corrected:.3f} (95% interval {low:.3f} to {high:.3f})"
-        )
+        lines.append(f"Corrected {metric}: {_estimate(summary.corrected, summary.interval)}")
+    if summary.nested:
+        lines.append(f"Nested {metric}: {_estimate(summary.nested.score, summary.nested.interval)}")
     if failed := next((row for row in results.leaderboard if row["cause"]), None):
         lines.append(f"Configuration {failed['id']} failed in {failed['cause']}")
     lines.append(f"The results are in {results.out}")
     if rows:
         lines.append(f"Next: cbm-tune train {shlex.quote(results.out)} --out model")
     return "\n".join(lines)
+
+
+def _estimate(value: float, interval: tuple[float, float]) -> str:
+    return f"{value:.3f} (95% interval {interval[0]:.3f} to {interval[1]:.3f})"
+
+
+def _comparisons(results: Results) -> list[str]:
+    summary, lines = results.summary, []
+
+    def against(each: Comparison, name: str) -> list[str]:
+        low, high = each.interval or (0.0, 0.0)
+        test = [f"{each.difference:+.3f} ({low:+.3f} to {high:+.3f})", f"{each.p or 0:.2g}"]
+        return [name, str(each.tried), score_text(each.score), *(test if each.interval else "--")]
+
+    if len(summary.variants) > 1:
+        head = ["at equal budget", "tried", summary.metric, "against the first", "p (Holm)"]
+        lines += [text_table([head, *(against(v, v.variant) for v in summary.variants)]), ""]
+    if len(summary.front) > 1:
+        rows = {row["id"]: row for row in results.leaderboard}
+        front = [
+            [str(point), id_, *(score_text(rows[id_][name]) for name in summary.objectives)]
+            for point, id_ in enumerate(summary.front, 1)
+            if id_ in rows
+        ]
+        lines += [text_table([["Pareto point", "id", *summary.objectives], *front]), ""]
+    if (paper := summary.paper) and paper.p is not None:
+        lines.append(
+            f"With its paper's settings, the winner's variant has {summary.metric} "
+            f"{paper.score:.3f} ({paper.difference:+.3f}, p = {paper.p:.2g})."
+        )
+    return lines
 
 
 def _paper_table(rows: list[dict[str, str]]) -> str:

@@ -12,6 +12,8 @@ from cbmtune.cluster.paths import resolve_output
 from cbmtune.cluster.storage import open_store
 from cbmtune.tuning.checks import check
 from cbmtune.tuning.joining import join, precision_on
+from cbmtune.tuning.nested import NestedSearch
+from cbmtune.tuning.report import write_report
 from cbmtune.tuning.results import Publisher
 from cbmtune.tuning.run import FOLDS, RUN, default_out, read_run
 from cbmtune.tuning.search import Search
@@ -44,14 +46,17 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
         else:
             run = read_run(store.uri).resumed(given, dataset)
             run.save()
-        search = Search(run, started)
+        search = NestedSearch(run, started, dataset) if given.nested else Search(run, started)
         publisher = Publisher(search.standings, dataset, started)
         if search.left:
             announce(search, dataset, cluster or join(stack, given))
             watch(search, publisher, held)
         stack.close()
         held.check()
-        publisher.publish("out of time" if search.left else "finished", search.proposer.budget)
+        more = search.left or any(s.may_go_on for s in search.standings.all.values())
+        nested = search.result() if isinstance(search, NestedSearch) else None
+        publisher.publish("out of time" if more else "finished", search.proposer.budget, nested)
+        write_report(search.standings, dataset)
     if not search.standings.count("complete"):
         cause = next((s.cause for s in search.standings.all.values() if s.cause), None)
         if cause and not search.left:

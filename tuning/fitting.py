@@ -1,67 +1,45 @@
 """One task's stack, from its first epoch or its checkpoint to its entries in the ledger."""
 
-import logging
 import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
 from cbmtune.cbm.batches import Member
-from cbmtune.cbm.config import digest
 from cbmtune.cbm.feed import Inputs
 from cbmtune.cbm.metrics import Array
 from cbmtune.cbm.model import serialise
 from cbmtune.cbm.scoring import Scorer, objective
 from cbmtune.cbm.stack import Stack
 from cbmtune.tuning import kept
-from cbmtune.tuning.ledger import DamagedError, Fit, Ledger, Record, at_once, pack, unpack
+from cbmtune.tuning.checkpoints import Checkpoints, Live
+from cbmtune.tuning.ledger import Fit, Ledger, at_once, pack
 from cbmtune.tuning.marking import Marks, mark
 from cbmtune.tuning.pruning import Entrant, halving_for
-from cbmtune.tuning.tasks import Order, Task
-
-
-@dataclass
-class _Live:
-    """A fit in the making."""
-
-    order: Order
-    fit: Fit
-    arrays: dict[str, Array] = field(default_factory=dict)
-
-    def update(self, **fields: object) -> None:
-        self.fit = self.fit.model_copy(update=fields)
-
-
-class _Checkpoint(Record):
-    epoch: int
-    step: int
-    fits: list[Fit]
+from cbmtune.tuning.tasks import Task
 
 
 class Fitting:
-    """`entered` collects the keys that have reached the ledger."""
+    """`entered` collects the keys that have reached the ledger.
+
+    A finalist settles: out of time, it counts with the epochs that it has, until a resume.
+    """
 
     def __init__(self, task: Task, inputs: Inputs, scorer: Scorer, entered: set[str]) -> None:
         self.task, self.scorer, self.entered = task, scorer, entered
         self.store, self.schema = task.run.store, inputs.dataset.schema
         self.ledger = Ledger(self.store)
         self.deadline = time.monotonic() + task.seconds_left
-        self.live = [_Live(o, Fit(key=o.key, stage=task.stage, fold=o.fold)) for o in task.orders]
+        self.live = [Live(o, Fit(key=o.key, stage=task.stage, fold=o.fold)) for o in task.orders]
         self.everyone = np.arange(len(inputs.dataset))
         self.wide = len(self.schema.classes) + len(self.schema.columns) > kept.WIDE
         self.stack = self._build(inputs)
-        self.checkpoints: set[str] = set()
-        self._restore()
+        self.settles = task.run.is_finalist(task.orders[0].config)
+        self.checkpoints = Checkpoints(self.store)
+        self.checkpoints.restore(self.stack, self.live)
         self.saved = self.clock = time.monotonic()
-
-    @property
-    def checkpoint(self) -> str:
-        """Named after the fits still in training, which is what a later task will ask for."""
-        return f"checkpoints/{digest([live.order.key for live in self.live])}.npz"
 
     def run(self) -> int:
         """Train until done or out of time. Gives the number of parameters in a member's heads."""
@@ -73,14 +51,13 @@ class Fitting:
             self._end_epoch()
             if self.live and not self._carry_on():
                 return parameters
-        at_once(self.store, self.store.delete, self.checkpoints)
+        self.checkpoints.clear()
         return parameters
 
     def _build(self, inputs: Inputs) -> Stack:
         task, run = self.task, self.task.run
         parts = {
-            fold: np.delete(self.everyone, self.scorer.subjects[fold])
-            for fold in {order.fold for order in task.orders}
+            fold: run.read_split().training(fold) for fold in {order.fold for order in task.orders}
         }
         members = [Member(o.config, parts[o.fold], run.fold_seed(o.fold)) for o in task.orders]
         pretrained = run.pretrained(members[0].config)
@@ -98,16 +75,18 @@ class Fitting:
         for live, loss in zip(self.live, losses, strict=True):
             live.update(losses=(*live.fit.losses, loss), seconds=live.fit.seconds + seconds)
         sound = list(map(math.isfinite, losses))
-        if epoch in self.task.epochs or epoch in self.task.rungs:
+        last = self.settles and now + seconds > self.deadline
+        listed = last or epoch in self.task.epochs
+        if listed or epoch in self.task.rungs:
             sound = [a and b for a, b in zip(sound, self._score(epoch), strict=True)]
         ended = [live for live, finite in zip(self.live, sound, strict=True) if not finite]
         for live in ended:
             live.update(status="diverged", cause=f"diverged in epoch {epoch}. Lower the rate")
-        folds: defaultdict[str, list[_Live]] = defaultdict(list)
+        folds: defaultdict[str, list[Live]] = defaultdict(list)
         for live in self.live:
             if all(live.order.owner != diverged.order.owner for diverged in ended):
                 folds[live.order.owner].append(live)
-        if epoch in self.task.epochs and self.stack.plan.config.recipe.competes:
+        if listed and self.stack.plan.config.recipe.competes:
             self._keep(epoch, list(folds.values()))
         if epoch in self.task.rungs:
             for owner in self._halve(epoch, folds):
@@ -118,6 +97,8 @@ class Fitting:
             ended += [live for owner in list(folds) for live in folds.pop(owner)]
         at_once(self.store, self._enter, ended)
         self._continue_with([i for i, live in enumerate(self.live) if live.order.owner in folds])
+        if last:
+            self.deadline = now
 
     def _score(self, epoch: int) -> list[bool]:
         """Record every member's answers, and say whose are finite."""
@@ -134,7 +115,7 @@ class Fitting:
                 self._record(live, marks, epoch)
         return list(map(bool, marked))
 
-    def _record(self, live: _Live, marks: Marks, epoch: int) -> None:
+    def _record(self, live: Live, marks: Marks, epoch: int) -> None:
         spec, prediction, measured = self.task.run.spec, marks.prediction, marks.measured
         goal, fit = objective(measured, spec.metric, spec.concept_weight), live.fit
         live.update(
@@ -151,11 +132,11 @@ class Fitting:
             f"concepts.{epoch}": prediction.concepts,
         }
 
-    def _forget_predictions(self, live: _Live) -> dict[str, Array]:
+    def _forget_predictions(self, live: Live) -> dict[str, Array]:
         names = [name for name in live.arrays if name.startswith(("classes.", "concepts."))]
         return {name: live.arrays.pop(name) for name in names}
 
-    def _keep(self, epoch: int, owners: Sequence[list[_Live]]) -> None:
+    def _keep(self, epoch: int, owners: Sequence[list[Live]]) -> None:
         """Store the weights of every fit whose configuration could lead at this epoch."""
         files = {}
         for folds in owners:
@@ -173,7 +154,7 @@ class Fitting:
                     )
         at_once(self.store, lambda file: self.store.write(*file), files.items())
 
-    def _halve(self, epoch: int, owners: dict[str, list[_Live]]) -> list[str]:
+    def _halve(self, epoch: int, owners: dict[str, list[Live]]) -> list[str]:
         """The configurations that stop at this rung."""
         listed = self.task.epochs
         entrants = {
@@ -188,7 +169,7 @@ class Fitting:
             if owners[owner][0].order.prunable and not halving_for(listed).survives(own, everyone)
         ]
 
-    def _enter(self, live: _Live) -> None:
+    def _enter(self, live: Live) -> None:
         if self.wide:
             self._forget_predictions(live)
         self.ledger.enter(live.fit, {} if live.fit.cause else live.arrays)
@@ -203,37 +184,16 @@ class Fitting:
         """Write a checkpoint if one is due, and say whether there is time for another step."""
         now = time.monotonic()
         if now > min(self.deadline, self.saved + self.task.run.spec.checkpoint_seconds):
-            fits = [live.fit for live in self.live]
-            record = _Checkpoint(epoch=self.stack.epoch, step=self.stack.step, fits=fits)
-            arrays = {f"stack/{n}": t.cpu().numpy() for n, t in self.stack.state().items()}
-            arrays |= {f"{x.order.key}/{n}": a for x in self.live for n, a in x.arrays.items()}
-            self.store.write(self.checkpoint, pack(record.model_dump_json(), arrays))
-            self.checkpoints.add(self.checkpoint)
+            self.checkpoints.save(self.stack, self.live)
             self.saved = time.monotonic()
+        if now > self.deadline and self.settles:
+            for live in (live for live in self.live if live.fit.epochs):
+                live.update(status="stopped")
+                self._enter(live)
         return now <= self.deadline
 
-    def _restore(self) -> None:
-        try:
-            record, arrays = unpack(self.store, self.checkpoint)
-        except FileNotFoundError:
-            return
-        except DamagedError:
-            message = "%s/%s is damaged, so its fits start again."
-            logging.getLogger(__name__).warning(message, self.store.uri, self.checkpoint)
-            return
-        parts: defaultdict[str, dict[str, Array]] = defaultdict(dict)
-        for name, array in arrays.items():
-            part, _, own = name.partition("/")
-            parts[part][own] = array
-        checkpoint = _Checkpoint.model_validate_json(record)
-        fits = {fit.key: fit for fit in checkpoint.fits}
-        self.checkpoints.add(self.checkpoint)
-        state = {name: torch.from_numpy(array) for name, array in parts["stack"].items()}
-        self.stack.restore(state, checkpoint.epoch, checkpoint.step)
-        self.live = [_Live(x.order, fits[x.order.key], parts[x.order.key]) for x in self.live]
 
-
-def _fold_means(folds: Sequence[_Live]) -> dict[int, float]:
+def _fold_means(folds: Sequence[Live]) -> dict[int, float]:
     """A configuration's mean objective at each epoch scored so far."""
     in_order = sorted(folds, key=lambda live: live.order.fold)
     by_epoch = zip(*(live.fit.objective for live in in_order), strict=True)

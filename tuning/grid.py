@@ -52,5 +52,8 @@ class Grid:
         """All of them at once, so that the planner sees what they share."""
         return [self._waiting.popleft() for _ in range(self.left)]
 
+    def hurry(self) -> None:
+        """A grid leaves nothing out."""
+
     def tell(self, standing: Standing) -> None:
         """A grid learns nothing from results."""

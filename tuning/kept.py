@@ -53,7 +53,7 @@ def read_predictions(run: Run, leader: Standing) -> list[Prediction]:
 
 def tidy(standings: Standings) -> None:
     """Delete what was kept for configurations that have ended and do not lead."""
-    running = {key for s in standings.open.values() for key in (*s.keys, *s.below)}
+    running = {key for s in standings.all.values() if s.may_go_on for key in (*s.keys, *s.below)}
     store, folds = standings.run.store, range(standings.run.folds)
     wanted = {name for s in standings.leaders for fold in folds for name in weight_names(s, fold)}
     wanted |= {predictions_name(key, s.epoch) for s in standings.leaders for key in s.keys}

@@ -52,7 +52,7 @@ class Fit(Record):
     key: str
     stage: Stage
     fold: int
-    status: Literal["done", "pruned", "diverged", "failed"] = "done"
+    status: Literal["done", "pruned", "stopped", "diverged", "failed"] = "done"
     cause: str = ""
     epochs: tuple[int, ...] = ()
     objective: tuple[float, ...] = ()

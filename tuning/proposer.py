@@ -1,23 +1,26 @@
 """Choosing configurations, on Optuna's ask and tell. The study is rebuilt from the ledger."""
 
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 
 import optuna
 from optuna.trial import TrialState
 
-from cbmtune.cbm.config import VARIANT, Config, paper_value
+from cbmtune.cbm.config import VARIANT, Config
 from cbmtune.cbm.recipes import Settings, Value
+from cbmtune.cbm.scoring import sign_of
 from cbmtune.tuning.ledger import config_id
-from cbmtune.tuning.space import Choice, Dimension, Space
-from cbmtune.tuning.spec import Spec
-from cbmtune.tuning.standings import Standing
+from cbmtune.tuning.sequels import Sequels
+from cbmtune.tuning.space import Choice, Dimension
+from cbmtune.tuning.standings import Standing, Standings
 
 TARGETS_PER_STAGE = 3
 """A sampled concept stage is tried under so many target settings, which cost next to nothing."""
 _REPEATS = 20
 """After so many known configurations in a row, the space is searched in order for a new one."""
+_EQUAL_SHARE = 0.5
+"""So much of the budget is dealt evenly among the variants, so that they can be compared."""
 
 _SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
     "tpe": lambda seed: optuna.samplers.TPESampler(
@@ -29,62 +32,96 @@ _SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
 
 
 class Proposer:
-    def __init__(self, spec: Spec, space: Space, earlier: Iterable[Standing] = ()) -> None:
-        earlier = list(earlier)
-        self.space = space
+    def __init__(self, standings: Standings) -> None:
+        run, spec = standings.run, standings.run.spec
+        earlier = [s for s in standings.all.values() if not run.is_sequel(s.config)]
+        self.standings, self.space, self.sequels = standings, run.spaces[""], Sequels(standings)
+        self.aims = spec.aims if spec.objectives else ()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             # The first seed again would propose the first configurations again.
             sampler = _SAMPLERS[spec.sampler](spec.seed + len(earlier))
-        self.study = optuna.create_study(direction="maximize", sampler=sampler)
-        self._trials: dict[str, optuna.Trial] = {}
+        directions = ["maximize"] * max(1, len(self.aims))
+        self.study = optuna.create_study(directions=directions, sampler=sampler)
+        self._trials: dict[str, optuna.Trial | None] = {}
+        self._tried: Counter[str] = Counter()
         for standing in earlier:
-            self._ask(standing.config.settings())
+            self._add(standing.config)
             self.tell(standing)
-        tried = {standing.config.variant for standing in earlier}
-        variants = [self._paper_settings(point) for point in space.points(VARIANT)]
-        self.budget = spec.budget
-        self._planned = deque(v for v in variants if Config.model_validate(v).variant not in tried)
-        self._unvisited: Iterator[Settings] = space.points()
+        papers = [self.space.paper(point) for point in self.space.points(VARIANT)]
+        self._variants = {
+            paper.variant: {n: value for n, value in paper.settings().items() if n in VARIANT}
+            for paper in papers
+        }
+        self._wanted, self._share = spec.budget, int(_EQUAL_SHARE * spec.budget / len(papers))
+        self._planned = deque(paper for paper in papers if paper.variant not in self._tried)
+        self._unvisited: Iterator[Settings] = self.space.points()
 
     @property
     def left(self) -> int:
-        return max(0, self.budget - len(self._trials))
+        return self._unsampled + self.sequels.left
+
+    @property
+    def budget(self) -> int:
+        return len(self.standings.all) + self.left
+
+    def hurry(self) -> None:
+        """Sample no more, if finalists are waiting for the time."""
+        if self.sequels.finalists and self.standings.leaders:
+            self._wanted = 0
 
     def propose(self) -> list[tuple[str, Config]]:
-        """New configurations, of no row, which share a concept stage if there are several."""
-        first = self._next() if self.left else None
+        """New configurations, of no row. Sampled ones that come together share a concept stage."""
+        first = self._next() if self._unsampled else None
         if first is None:
-            self.budget = len(self._trials)
-            return []
+            self._wanted = 0
+            return [("", config) for config in self.sequels.propose()]
         configs = [first]
-        if first.stages[0] == "concepts":
-            for _ in range(min(TARGETS_PER_STAGE - 1, self.left - len(self._planned))):
+        if first.stages[0] == "concepts" and first in self.space:
+            for _ in range(min(TARGETS_PER_STAGE - 1, self._unsampled - len(self._planned))):
                 configs += filter(None, [self._ask(first.stage_settings("concepts"))])
         return [("", config) for config in configs]
 
     def tell(self, standing: Standing) -> None:
         """Report a configuration's end to the study; one that is running is left open."""
-        trial = self._trials[standing.proposal.id]
+        if (trial := self._trials.get(standing.proposal.id)) is None:
+            return
         if standing.status == "complete" and not standing.config.recipe.competes:
             self.study.tell(trial, state=TrialState.PRUNED)  # However good, it is no place to look.
         elif standing.status == "complete":
-            self.study.tell(trial, standing.objective)
+            scores = [sign_of(name) * standing.scores(name).mean() for name in self.aims]
+            self.study.tell(trial, scores or standing.objective)
         elif standing.status == "pruned":
             trial.report(standing.objective, len(standing.fits) * standing.scored[-1])
             self.study.tell(trial, state=TrialState.PRUNED)
         elif standing.status == "failed":
             self.study.tell(trial, state=TrialState.FAIL)
 
+    @property
+    def _unsampled(self) -> int:
+        return max(0, self._wanted - len(self._trials))
+
     def _next(self) -> Config | None:
-        while self._planned:
-            if config := self._ask(self._planned.popleft()):
+        if self._planned:
+            return self._add(self._planned.popleft())
+        for variant in sorted(self._variants, key=self._tried.__getitem__):
+            if self._tried[variant] < self._share and (
+                config := self._ask(self._variants[variant])
+            ):
                 return config
         for _ in range(_REPEATS):
             if config := self._ask({}):
                 return config
         unvisited = (p for p in self._unvisited if config_id(Config(**p)) not in self._trials)
         return next(map(self._ask, unvisited), None)
+
+    def _add(self, config: Config) -> Config | None:
+        """Count a given configuration. The study learns only from those within its space."""
+        if config in self.space:
+            return self._ask(config.settings())
+        self._trials[config_id(config)] = None
+        self._tried[config.variant] += 1
+        return config
 
     def _ask(self, fixed: Settings) -> Config | None:
         """A configuration with these settings and sampled others, or None if it is not new."""
@@ -106,6 +143,7 @@ class Proposer:
 
         config = self.space.draw(suggest)
         if self._trials.setdefault(config_id(config), trial) is trial:
+            self._tried[config.variant] += 1
             return config
         self.study.tell(trial, state=TrialState.FAIL)
         return None
@@ -114,16 +152,3 @@ class Proposer:
         """Optuna needs another name for a setting wherever its choices differ."""
         own = self.space.is_models_own(setting, chosen)
         return f"{chosen['model']}.{setting}" if own else setting
-
-    def _paper_settings(self, variant: Settings) -> Settings:
-        """A variant's settings in its paper, as far as the space allows them."""
-        allowed = dict(variant)
-
-        def pick(name: str, dimension: Dimension, earlier: Settings) -> Value:
-            value = variant.get(name, paper_value(name, earlier, self.space.classes))
-            if value not in dimension:
-                return dimension.values[0] if isinstance(dimension, Choice) else dimension.high
-            return allowed.setdefault(name, value)
-
-        self.space.draw(pick)
-        return allowed

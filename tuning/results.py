@@ -32,6 +32,7 @@ from cbmtune.tuning.summary import (
     PREDICTIONS,
     SUMMARY,
     Best,
+    Nested,
     State,
     Summary,
     read_summary,
@@ -60,7 +61,7 @@ class Publisher:
             self.started -= read_summary(self.run.store).seconds
         self._rows: dict[str, tuple[Standing, dict[str, object]]] = {}
 
-    def publish(self, state: State, planned: int) -> None:
+    def publish(self, state: State, planned: int, nested: Nested | None = None) -> None:
         """Bring the run's files up to date. The corrected score waits for the search to end."""
         standings, run, store = self.standings, self.run, self.run.store
         rows = [
@@ -76,6 +77,7 @@ class Publisher:
             counts={status: standings.count(status) for status in STATUSES}
             | {"planned": planned, "fits": len(standings.fits), "folds": run.folds}
             | {"subjects": len(self.dataset)},
+            nested=nested,
             left_out=self.dataset.left_out,
             data=run.spec.data,
             fingerprint=run.fingerprint,

@@ -1,28 +1,31 @@
 """A run's fixed facts: its resolved spec, its folds and its encoders' weights."""
 
 import json
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from cbmtune.cbm.config import ENGINE, Config, Stage, digest
 from cbmtune.cbm.hardware import Precision
 from cbmtune.cbm.metrics import Array
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.pretrained import CLIP, Pretrained
+from cbmtune.cbm.recipes import Value
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.cluster.paths import resolve_output
 from cbmtune.cluster.storage import Store, open_store
 from cbmtune.datasets.dataset import Dataset
+from cbmtune.datasets.folds import Folds
 from cbmtune.tuning.space import Space
 from cbmtune.tuning.spec import Spec
 
-FORMAT = 1
 RUN, FOLDS = "run.json", "folds.json"
+FORMAT = Format("run", RUN, 1, "sweep")
 
 
 class Run(BaseModel):
@@ -30,9 +33,13 @@ class Run(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    format: int = FORMAT
+    format: int = FORMAT.version
     spec: Spec
     defaults: dict[str, Any]
+    finalists: list[dict[str, Value]] = []
+    references: list[dict[str, Value]] = []
+    depth: int = Field(0, ge=0)
+    """How many folders below the run that holds the encoders' weights it lies."""
     fingerprint: str
     classes: int
     folds: int
@@ -62,7 +69,8 @@ class Run(BaseModel):
         """The encoder's weights as they are staged in the run, so that workers need no internet."""
 
         def staged(own: Pretrained) -> Pretrained:
-            location = f"{self.spec.out}/{_staged(own)}" if own.has_file else ""
+            home = str(self.spec.out).rsplit("/", self.depth)[0]
+            location = f"{home}/{_staged(own)}" if own.has_file else ""
             return own.model_copy(update={"location": location})
 
         own = staged(self.encoders[config.encoder])
@@ -87,23 +95,45 @@ class Run(BaseModel):
         data = [self.fingerprint, self.folds_digest, fold]
         return digest([ENGINE, data, self.spec.seed, self.precision, stage, settings])
 
+    def is_finalist(self, config: Config) -> bool:
+        return bool(self.finalists) and config.finetune != "none"
+
+    def is_sequel(self, config: Config) -> bool:
+        references = (changes["model"] for changes in self.references)
+        return self.is_finalist(config) or config.model in references
+
+    def listed_epochs(self, config: Config, row: str) -> tuple[int, ...]:
+        """The epoch counts that a configuration may choose from."""
+        if self.is_finalist(config):  # From 1, so that its folds have one in common on stopping.
+            return tuple(sorted({round(n) for n in np.geomspace(1, config.epochs, 10)}))
+        return (1,) if config.recipe.solver else self.spaces[row].listed("epochs")
+
+    def read_split(self) -> Folds:
+        return _read_folds(str(self.spec.out), self.folds_digest)
+
     def read_folds(self) -> list[Array]:
         """Each fold's validation subjects, by their place among the development subjects."""
-        try:
-            folds = json.loads(self.store.read(FOLDS))["validation"]
-        except (FileNotFoundError, ValueError, KeyError):
-            folds = None
-        if digest(folds) != self.folds_digest:
-            raise UserError(f"{self.spec.out}/{FOLDS} is missing or damaged. Restore it.")
-        return [np.array(subjects) for subjects in folds]
+        return self.read_split().validation
 
-    def create(self, dataset: Dataset, folds: list[Array], weights: dict[str, Pretrained]) -> None:
+    def create(self, dataset: Dataset, folds: Folds, weights: dict[str, Pretrained]) -> None:
         for own in weights.values():
             if own.has_file:
                 self.store.upload(_staged(own), Path(own.location))
-        table = {"id": dataset.ids.tolist(), "validation": [fold.tolist() for fold in folds]}
-        self.store.write(FOLDS, json.dumps(table).encode())
+        self.store.write(FOLDS, json.dumps({"id": dataset.ids.tolist(), **folds.plain()}).encode())
         self.save()
+
+    def within(self, name: str, dataset: Dataset, folds: Folds, only: Config | None) -> "Run":
+        """Store a run inside this one: the same search on other folds, or `only` one point."""
+        spec: dict[str, Any] = {"out": f"{self.spec.out}/{name}", "nested": False}
+        own: dict[str, Any] = {"references": [], "depth": name.count("/") + 1}
+        own |= {"folds": len(folds.validation), "folds_digest": digest(folds.plain())}
+        if only:
+            spec |= {"sampler": "grid", "space": only.settings(), "rows": {}, "objectives": ()}
+            own |= {"finalists": []}
+        run = Run(**{name: getattr(self, name) for name in Run.model_fields})
+        run = run.model_copy(update=own | {"spec": self.spec.model_copy(update=spec)})
+        run.create(dataset, folds, {})
+        return run
 
     def save(self) -> None:
         self.store.write(RUN, self.model_dump_json(indent=2).encode())
@@ -127,6 +157,16 @@ class Run(BaseModel):
         return self.model_copy(update={"spec": spec})
 
 
+@lru_cache(16)
+def _read_folds(out: str, expected: str) -> Folds:
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        stored = json.loads(open_store(out).read(FOLDS))
+        folds = Folds.of(stored["subjects"], stored["validation"], stored["withheld"])
+        if digest(folds.plain()) == expected:
+            return folds
+    raise UserError(f"{out}/{FOLDS} is missing or damaged. Restore it.")
+
+
 def _staged(pretrained: Pretrained) -> str:
     return f"encoders/{pretrained.digest}.safetensors"
 
@@ -139,16 +179,8 @@ def default_out(spec: Spec, dataset: Dataset) -> str:
 
 def read_run(uri: str | Path) -> Run:
     store = open_store(uri)
-    try:
-        document = json.loads(store.read(RUN))
-        document["spec"]["out"] = store.uri
-    except FileNotFoundError:
-        raise UserError(f"{store.uri} holds no run. Give the `out` of a sweep.") from None
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{store.uri}/{RUN} is damaged. Restore it, or start anew.") from None
-    if document.get("format") != FORMAT:
-        raise UserError(
-            f"{store.uri} is a run of format {document.get('format')}, and this cbm-tune reads "
-            f"format {FORMAT}. Upgrade cbm-tune."
-        )
+    document = FORMAT.read(store)
+    if not isinstance(document.get("spec"), dict):
+        raise FORMAT.damaged(store)
+    document["spec"]["out"] = store.uri
     return validate(Run, document, f"{store.uri}/{RUN}")

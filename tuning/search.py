@@ -1,5 +1,6 @@
 """A search in progress: hands out tasks, and counts what they wrote to the ledger."""
 
+import math
 import time
 from collections import Counter
 from dataclasses import replace
@@ -21,13 +22,17 @@ _ATTEMPTS = 4
 """A fit fails once its actor has been lost so many times."""
 _HOPELESS = 5
 """The sweep ends when so many configurations have failed and none has finished."""
+_FROZEN_SHARE = 0.2
+"""Of the time, what sampling may take when finalists are to follow."""
+_SETTLING = 0.99
+"""Finalists stop this far into the time, so that the results are out by its end."""
 
 
 def read_standings(run: Run, retry: bool = False) -> Standings:
-    """Rebuild the standings from the ledger. Unlike divergence, an error is worth a `retry`."""
+    """Rebuild the standings from the ledger. A `retry` reopens what failed or was stopped."""
     ledger, standings = Ledger(run.store), Standings(run)
     for fit in ledger.fits():
-        if retry and fit.status == "failed":
+        if retry and fit.status in ("failed", "stopped"):
             ledger.forget(fit.key)
         else:
             standings.enter([fit])
@@ -37,17 +42,20 @@ def read_standings(run: Run, retry: bool = False) -> Standings:
 
 
 class Search:
-    def __init__(self, run: Run, started: float) -> None:
+    """Its finalists have the time until the end of its `turn`, which is in shares of `hours`."""
+
+    def __init__(self, run: Run, started: float, turn: tuple[float, float] = (0, 1)) -> None:
         self.run, self.ledger = run, Ledger(run.store)
-        self.deadline = started + 3600 * (run.spec.hours or float("inf"))
+        seconds = 3600 * (run.spec.hours or math.inf)
+        self.deadline = started + seconds
+        self._hurry_at = started + seconds * (turn[0] + _FROZEN_SHARE * (turn[1] - turn[0]))
+        self._settle_at = started + seconds * turn[1] * _SETTLING
         self.standings = read_standings(run, retry=True)
         self.planner = Planner(self.standings)
         for standing in self.standings.all.values():
             self.planner.note(standing)
         earlier, grid = self.standings.all.values(), run.spec.sampler == "grid"
-        self.proposer = (
-            Grid(run.spaces, earlier) if grid else Proposer(run.spec, run.spaces[""], earlier)
-        )
+        self.proposer = Grid(run.spaces, earlier) if grid else Proposer(self.standings)
         self._number = 1 + max((s.proposal.number for s in self.standings.all.values()), default=-1)
         frozen = all(space.listed("finetune") == ("none",) for space in run.spaces.values())
         self._tasks_each = 1 if frozen else run.folds
@@ -65,8 +73,12 @@ class Search:
         """Work for a free slot, if there is any now."""
         if (seconds_left := self.deadline - time.monotonic()) <= 0:
             return None
+        if time.monotonic() > self._hurry_at:
+            self.proposer.hurry()
         share, slots = self.allocation.share(cluster), self.allocation.slots(cluster)
         task = self.planner.next_task(slots, share.gpus > 0, self.proposer.left, self._propose)
+        if task and self.run.is_finalist(task.orders[0].config):
+            seconds_left = min(seconds_left, self._finalists_turn(slots))
         return task and replace(task, share=share, seconds_left=seconds_left)
 
     def finished(self, task: Task, outcome: Outcome, cluster: Cluster) -> None:
@@ -90,6 +102,13 @@ class Search:
         spent = {key for key in undone if self._lost[key] >= _ATTEMPTS}
         fits += task.fail(spent, f"its actor was lost {_ATTEMPTS} times: {cause}")
         self._count(task, Outcome(), fits)
+
+    def _finalists_turn(self, slots: int) -> float:
+        """An equal part of the time for each fit still to be made, and never next to none."""
+        finalists = (s for s in self.standings.open.values() if self.run.is_finalist(s.config))
+        fits = sum(self.run.folds - len(standing.fits) for standing in finalists)
+        seconds = (self._settle_at - time.monotonic()) / math.ceil(fits / slots)
+        return max(seconds, self.run.spec.checkpoint_seconds)
 
     def _count(self, task: Task, outcome: Outcome, fits: list[Fit]) -> None:
         self.planner.finished(task, outcome)

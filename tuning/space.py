@@ -12,7 +12,7 @@ from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 
 _LISTED_EPOCHS = 8
-_SHARED = ("encoder", "size", "batch", "epochs")
+_SHARED = ("encoder", "size", "zoom", "silhouette", "mirror", "batch", "epochs")
 _FORMS = "Give a value, a list, {range: [low, high]} or {log: [low, high]}."
 
 

@@ -19,6 +19,8 @@ from cbmtune.tuning.space import Space, parse_dimension
 MAY_CHANGE = {"data", "out", "trials", "hours", "resources"}
 """On resuming. The data may move, but its fingerprint must stay."""
 
+USUAL_FOLDS = 5
+
 
 def _known_metric(name: str) -> str:
     if name not in GOALS:
@@ -48,9 +50,11 @@ class Spec(_Strict):
     out: str | None = None
     trials: int | None = Field(None, ge=1, le=100_000)
     hours: float | None = Field(None, gt=0)
+    finalists: int | None = Field(None, ge=0, le=16)
     folds: int | None = Field(None, ge=2, le=100)
     repeats: int = Field(1, ge=1, le=100)
     holdout: float | None = Field(None, ge=0.05, le=0.5)
+    nested: bool = False
     seed: int = Field(0, ge=0, lt=2**31)
     metric: Annotated[str, AfterValidator(_known_metric)] = "auroc"
     concept_weight: float = Field(0.25, ge=0)
@@ -69,6 +73,8 @@ class Spec(_Strict):
     def _parts_agree(self) -> Self:
         if self.rows and self.sampler != "grid":
             raise ValueError("`rows` are run as they are, so they need `sampler: grid`.")
+        if self.finalists and (self.sampler == "grid" or "finetune" in self.space):
+            raise ValueError("`finalists` follow a frozen search, with no grid or space.finetune.")
         if len(set(self.objectives)) != len(self.objectives) or len(self.objectives) == 1:
             raise ValueError("`objectives` needs two or three of task, concepts and interventions.")
         return self

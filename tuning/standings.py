@@ -46,6 +46,10 @@ class Standing:
         return "complete" if len(self.fits) == len(self.keys) else "running"
 
     @property
+    def may_go_on(self) -> bool:
+        return self.status == "running" or any(fit.status == "stopped" for fit in self.fits)
+
+    @property
     def ranks(self) -> bool:
         return self.status == "complete" and self.config.recipe.competes
 
@@ -121,8 +125,7 @@ class Standings:
         entries = [self.fits[key] for key in (*below, *keys) if key in self.fits]
         cause = next((f"fold {fit.fold}: {fit.cause}" for fit in entries if fit.cause), "")
         fits = tuple(fit for fit in entries if fit.stage != "concepts" and not fit.cause)
-        listed = self.run.spaces[proposal.row].listed("epochs")
-        listed = (1,) if proposal.config.recipe.solver else listed
+        listed = self.run.listed_epochs(proposal.config, proposal.row)
         standing = Standing(proposal, keys, tuple(below), listed, fits, cause)
         self.all[proposal.id] = standing
         if standing.status == "running":
