@@ -47,7 +47,6 @@ def recipe(data: str) -> dict[str, Any]:
 def _search(data: str, sampler: str, trials: int | None = None, **space: Any) -> dict[str, Any]:
     shared = {"encoder": "resnet18.tv_in1k", "fusion": "mean", "concept_layers": "256-64"}
     shared |= {"target_layers": "16", "bottleneck": "probabilities"}
-    shared |= {"standardise": False, "dropout": 0, "class_weights": True}  # As the baseline's.
     return {
         **{"data": data, "sampler": sampler, "trials": trials, "folds": 5},
         **{"concept_weight": 0, "prune": False, "space": shared | space},
@@ -56,7 +55,7 @@ def _search(data: str, sampler: str, trials: int | None = None, **space: Any) ->
 
 _WEIGHTS = {name: {"log": [0.01, 1]} for name in ("alpha", "beta", "gamma")}
 _HEADS = _WEIGHTS | {"model": "coop", "finetune": "none", "lambda": {"log": [0.05, 10]}}
-_HEADS |= {"lr": {"log": [1e-4, 1e-2]}}
+_HEADS |= {"lr": {"log": [1e-4, 1e-2]}, "standardise": False, "dropout": 0.5}
 _FIXED_WEIGHTS = {"model": "coop", "beta": 0.1, "gamma": 0.1, "lambda": 0.5}
 
 WORKLOADS = {

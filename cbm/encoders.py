@@ -86,7 +86,8 @@ class Encoder(nn.Module):
             if not self.tail:
                 return self._vectors(views, self.mirror)
             with self._autocast():
-                return self._before(self.tail[0], views).float().unflatten(0, (len(pixels), -1))
+                rows = self._before(self.tail[0], views).float()
+        return rows.reshape(len(pixels), self.looks, *rows.shape[1:])
 
     def forward(self, rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """The trained part: from `frozen`'s output to [V, width]."""

@@ -93,7 +93,7 @@ def _weights(
     needs_clip = False
     for space in spec.spaces(defaults.space, len(dataset.schema.classes)).values():
         for model in (*space.listed("model"), *(each["model"] for each in defaults.references)):
-            recipe = recipe_of(model)
+            recipe = recipe_of(str(model))
             own = recipe.fixed.get("encoder")
             names |= {
                 *([own] if own else space.listed("encoder")),

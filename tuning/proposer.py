@@ -41,7 +41,7 @@ class Proposer:
         with warnings.catch_warnings(action="ignore"):
             # The first seed again would propose the first configurations again.
             sampler = _SAMPLERS[spec.sampler](spec.seed + len(earlier))
-        directions = ["maximize"] * max(1, len(self.aims))
+        directions = [optuna.study.StudyDirection.MAXIMIZE] * max(1, len(self.aims))
         self.study = optuna.create_study(directions=directions, sampler=sampler)
         self._trials: dict[str, optuna.Trial | None] = {}
         self._tried: Counter[str] = Counter()

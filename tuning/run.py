@@ -17,6 +17,7 @@ from cbmtune.cbm.pretrained import CLIP, Pretrained
 from cbmtune.cbm.recipes import Value
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.cluster.formats import Format
 from cbmtune.cluster.paths import resolve_output
 from cbmtune.cluster.storage import Store, open_store
 from cbmtune.datasets.dataset import Dataset
