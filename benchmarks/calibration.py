@@ -8,6 +8,7 @@ own, with a loop in the place of Ray.
 """
 
 import argparse
+import json
 import os
 import sys
 import tempfile
@@ -136,7 +137,8 @@ def main() -> None:
         ProcessPoolExecutor(options.processes, get_context("spawn")) as pool,
     ):
         os.environ["CBM_TUNE_CACHE"], data = scratch, str(Path(scratch, "data"))
-        cbmtune.import_data(**cells | {"concepts": concepts}, out=data)
+        Path(scratch, "recipe.yaml").write_text(json.dumps(cells | {"concepts": concepts}))
+        cbmtune.import_data(Path(scratch, "recipe.yaml"), data)
         print("labels    truth  raw error  corrected error ± SE  covered  interval width  met")
         for name, shuffled in (("real", False), ("shuffled", True)):
             one = partial(trial, data, 250, spec, shuffled)

@@ -41,49 +41,90 @@ Epochs = Annotated[int, Field(ge=1, le=100_000)]
 
 
 class Config(BaseModel):
-    """One configuration. docs/spec.md explains the fields; a sampler chooses them in this order."""
+    """One configuration. A sampler chooses the fields in this order."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: Annotated[str, AfterValidator(_known_model)] = "mvcbm"
+    """One of the models, or an import path."""
     training: Literal["independent", "sequential", "joint"] = "joint"
+    """For `mvcbm`, `cbm` and `single-cbm`: `independent`, `sequential` or `joint`."""
     fusion: Literal["mean", "lstm", "attention", "first"] = "mean"
+    """`mean`, `lstm`, `attention`, or the `first` view alone."""
     encoder: str = "resnet18.tv_in1k"
+    """A timm name, a weights file, `tiny`, `radiomics`, or an import path."""
     finetune: Literal["none", "last", "all"] = "none"
+    """How much of the encoder trains: `none`, `last` (block) or `all`."""
     encoders: Literal["shared", "per-view"] = "shared"
+    """`shared`, or `per-view`: a trained copy for each position of a view, up to eight."""
     batchnorm: Literal["train", "frozen"] = "train"
+    """Whether a trained encoder updates its statistics: `train`, or `frozen` for small batches."""
     encoder_lr_scale: Rate = 1.0
+    """A trained encoder's learning rate over the heads'."""
     average: bool = False
+    """Score and save a running average of a trained encoder's and its heads' weights."""
     size: int = Field(224, ge=4, le=2048)
+    """The side in pixels at which views are fed."""
     zoom: float = Field(1.0, ge=1, le=8)
+    """Read only the centre of each view: 2 is half its width."""
     silhouette: bool = False
+    """Also encode the shape of each view's mask. The data needs masks."""
     mirror: bool = False
+    """Average each view's vector with its mirror image's, except while the encoder trains."""
     standardise: bool = False
+    """Centre and scale frozen features, by the training part alone."""
     augment: Literal["none", "paper", "flips"] = "none"
+    """`none`, `flips` (the square's eight symmetries) or `paper` (the MVCBM paper's changes)."""
     concept_layers: Layers = "256-64"
+    """Widths of the shared layers, or `none`."""
     dropout: float = Field(0.0, ge=0, lt=1)
+    """On the last shared vector."""
     class_weights: bool = True
+    """Balance the classes and each concept's values."""
     batch: int = Field(16, ge=1, le=8192)
+    """Subjects in a batch, at most. An epoch's batches are of even size."""
     concept_noise: Weight = 0.0
+    """The largest σ of noise on the concept labels."""
     side: int = Field(5, ge=1, le=1024)
+    """SSMVCBM's number of free values."""
     adversary: Weight = 0.01
+    """The weight of its adversary's loss."""
     svm_c: Rate = 0.01
+    """C of PCBM's concept SVMs."""
     sparsity: Rate = 1e-3
+    """The elastic net's strength, in PCBM and the label-free model."""
     alpha: Weight = 1.0
+    """α, the concept loss's weight in joint training."""
     beta: Weight = 0.01
+    """β, the weight of coop-CBM's auxiliary label loss."""
     gamma: Weight = 0.0
+    """γ, the weight of COL. Outside coop-CBM it is 0 unless you set it."""
     lambda_: Weight = Field(0.05, alias="lambda")
+    """λ, COL's weight on pairs that differ."""
     optimiser: Literal["adam", "sgd"] = "adam"
+    """`adam`, or `sgd` with momentum 0.9."""
     weight_decay: Weight = 0.0
+    """The L2 penalty."""
     halve_every: int = Field(0, ge=0)
+    """Epochs between halvings of the learning rate; 0 is never."""
     plateau: int = Field(0, ge=0)
+    """Cut the rate tenfold after so many epochs without a lower loss on an inner split, a tenth of
+    the training part's groups; 0 is never."""
     patience: int = Field(0, ge=0)
+    """Stop after so many such epochs, with the weights as they are then; 0 is never."""
     concept_lr: Rate = 1e-4
+    """The learning rate of sequential training's concept stage."""
     concept_epochs: Epochs = 20
+    """Its epochs. One run serves every listed count."""
     bottleneck: Literal["probabilities", "logits", "hard"] = "probabilities"
+    """What the target head reads: `probabilities`, `logits` or `hard`."""
     target_layers: Layers = "6"
+    """The target head's hidden widths, or `none`."""
     lr: Rate = 1e-4
+    """The learning rate of joint training, or of the target stage."""
     epochs: Epochs = 40
+    """Not sampled: a fit trains to the largest count and is scored at each, and the fold mean picks
+    one. A range lists up to eight."""
 
     @model_validator(mode="before")
     @classmethod

@@ -40,34 +40,71 @@ class Resources(_Strict):
     """Each is chosen from the cluster and from measurements, unless it is given."""
 
     gpus: float | None = Field(None, ge=0, le=1)
+    """Each trial's share of a GPU: by default measured. 0 keeps a sweep on CPUs."""
     cpus: int | None = Field(None, ge=1)
+    """Cores, and so threads, for each trial: by default 1, or more when trials are few."""
     slots: int | None = Field(None, ge=1)
+    """Trials at once: by default all that fit. Set it above that to make an autoscaling cluster
+    grow."""
     stack: int | None = Field(None, ge=1)
+    """The most configurations in one stack: by default measured."""
 
 
 class Spec(_Strict):
     data: str = BUILTIN
+    """An imported data set: a folder or an `s3://` URI."""
     out: str | None = None
+    """The run. By default it is `runs/<data>-<hash>`, so that the same command finds the same run.
+    In a job with an uploaded working directory, a relative path is under your home."""
     trials: int | None = Field(None, ge=1, le=100_000)
+    """Configurations to sample: by default 64, or 24 on the built-in data. Finalists and references
+    come on top. A grid ignores it."""
     hours: float | None = Field(None, gt=0)
+    """This command's time limit. Fits in progress stop at a checkpoint, and the run is scored."""
     finalists: int | None = Field(None, ge=0, le=16)
+    """How many of the best frozen configurations go on to train their encoder. The default follows
+    the data and the hardware."""
     folds: int | None = Field(None, ge=2, le=100)
+    """Stratified and grouped: by default 5, or the data set's own, or its validation split if that
+    has 500 subjects or more."""
     repeats: int = Field(1, ge=1, le=100)
+    """How many times the folds are drawn."""
     holdout: float | None = Field(None, ge=0.05, le=0.5)
+    """Monte Carlo cross-validation: each fold is its own draw of this share of the subjects, from
+    0.05 to 0.5."""
     nested: bool = False
+    """Nested cross-validation: repeat the whole search without each fold, and score its winner
+    there."""
     seed: int = Field(0, ge=0, lt=2**31)
+    """For folds, initial weights, batches and the sampler."""
     metric: Annotated[str, AfterValidator(_known_metric)] = "auroc"
+    """`auroc`, `aupr` (average precision), `accuracy`, `balanced_accuracy`, `macro_f1`, `log_loss`
+    or `intervention_area`. With many classes, the first two average each class against the rest."""
     concept_weight: float = Field(0.25, ge=0)
+    """The objective is the metric (negated for `log_loss`) plus this × mean concept AUROC. It keeps
+    a model whose concepts mean nothing from winning."""
     objectives: tuple[Literal["task", "concepts", "interventions"], ...] = ()
+    """Two or three of `task`, `concepts` and `interventions`: search for their Pareto front,
+    without pruning."""
     interventions: bool = False
+    """Also score every configuration with its concepts corrected."""
     sampler: Literal["tpe", "gp", "random", "grid"] = "tpe"
+    """`tpe`, `gp`, `random` or `grid`. A grid runs exactly its points, up to 10,000. The others
+    start with each variant's paper values, where your space allows them."""
     prune: bool = True
+    """Stop hopeless configurations."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The encoder's: `float32` or `bfloat16`. `auto` is bfloat16 on GPUs from Ampere on and on CPUs
+    with AVX-512 BF16. Heads are always float32."""
     checkpoint_seconds: float = Field(120, gt=0)
+    """Work between checkpoints of a fit."""
     resources: Resources = Resources()
     space: Annotated[dict[str, Any], AfterValidator(_plain_space)] = {}
+    """The settings to fix or search."""
     rows: dict[str, Annotated[dict[str, Any], AfterValidator(_plain_space)]] = {}
+    """A table: named sets of settings, which `space` overrides. It needs `sampler: grid`."""
     shift: Shift = Shift()
+    """Alter the data on purpose."""
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

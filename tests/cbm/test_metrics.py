@@ -1,11 +1,14 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 from sklearn import metrics
+from sklearn.metrics import f1_score
 
 from cbmtune.cbm.metrics import METRICS
 from cbmtune.cbm.scoring import CONCEPT_AUROC, Prediction, Scorer, objective
+from cbmtune.datasets.schema import Concept
 
 
 def by_class(score, labels, p, **weights):
@@ -81,3 +84,19 @@ def test_a_concept_counts_only_if_every_fold_has_both_values(digits):
     assert Scorer(
         digits, [np.flatnonzero(folds == fold) for fold in (0, 1)]
     ).columns.tolist() == list(range(1, digits.concepts.shape[1]))
+
+
+def test_concept_f1_is_each_concepts_macro_f1_averaged(digits):
+    random = np.random.default_rng(0)
+    colour = Concept(name="colour", kind="categorical", values=("red", "green", "blue"))
+    colours, first = random.integers(3, size=600), digits.concepts[:, 0]
+    dataset = replace(
+        digits,
+        schema=digits.schema.model_copy(update={"concepts": (colour, digits.schema.concepts[0])}),
+        concepts=np.column_stack([np.eye(3)[colours], first]),
+    )
+    said = 0.3 * np.nan_to_num(dataset.concepts) + 0.6 * random.random((600, 4))
+    scorer, known = Scorer(dataset, [np.arange(600)]), ~np.isnan(first)
+    found = scorer.measure(0, Prediction(np.full((600, 2), 0.5), said))["concept_f1"].value
+    each = [(colours, said[:, :3].argmax(1)), (first[known], said[known, 3] > 0.5)]
+    assert found == pytest.approx(np.mean([f1_score(*pair, average="macro") for pair in each]))

@@ -18,13 +18,14 @@ HELD_OUT = np.arange(500, 600)
 KINDS = [
     {"model": "coop", "fusion": "mean"},
     {"model": "coop", "fusion": "lstm", "augment": "paper"},
-    {"model": "mvcbm", "training": "joint", "gamma": 0.5},
+    {"model": "mvcbm", "training": "joint", "gamma": 0.5, "standardise": True},
     {"model": "mvcbm", "training": "sequential", "fusion": "lstm"},
     {"model": "cem", "fusion": "attention", "optimiser": "sgd"},
     {"model": "cbm-ar", "plateau": 1, "patience": 2},
     {"model": "ssmvcbm", "concept_noise": 0.3},
 ]
 TRAINED = [{"finetune": "last", "augment": "flips"}, {"finetune": "all", "augment": "paper"}]
+TRAINED += [{"finetune": "all", "average": True, "mirror": True, "zoom": 1.5}]
 
 
 def answers(stack, member=0):
@@ -102,6 +103,31 @@ def test_a_prediction_does_not_depend_on_its_batch(stack_of, configure, kind):
     stack.train(1)
     alone = [stack.predict([HELD_OUT[[i]]])[0].classes[0] for i in range(12)]
     np.testing.assert_allclose(alone, stack.predict([HELD_OUT])[0].classes[:12], atol=1e-5)
+
+
+def test_averaging_gives_a_recent_mean_of_the_plain_runs_weights(stack_of, configure):
+    plain, averaged = (stack_of((configure(finetune="all", average=a), 64)) for a in (False, True))
+    averaged.train(2)
+    trail = []
+    for _ in range(2):
+        for _ in plain.steps():
+            trail.append({name: value.clone() for name, value in plain.weights(0).items()})
+        trail.append({name: value.clone() for name, value in plain.weights(0).items()})
+    for name, found in averaged.weights(0).items():
+        if found.is_floating_point():
+            mean = trail[0][name]
+            for done, weights in enumerate(trail[1:], 1):
+                mean = mean.lerp(weights[name], 8 / (done + 8))
+            torch.testing.assert_close(found, mean)
+
+
+def test_features_are_standardised_on_the_training_part_alone(stack_of, configure):
+    stack = stack_of(*((configure(standardise=True), count) for count in (64, 200)))
+    rows = stack.heads.standardiser(torch.tensor(stack.feed.rows)[None, :, None])[:, :, 0]
+    for member, count in enumerate((64, 200)):
+        assert rows[member, :count].mean(0).abs().max() < 1e-4
+        assert rows[member, count:].mean(0).abs().max() > 0.01
+        assert rows[member, :count].std(0, correction=0).max() == pytest.approx(6 / 128**0.5, 1e-3)
 
 
 def test_nothing_is_learnt_from_other_subjects(stack_of, configure, measured_digits):

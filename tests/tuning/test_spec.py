@@ -1,4 +1,4 @@
-import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -7,7 +7,7 @@ from cbmtune.cbm.config import SETTINGS
 from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.grid import grid_points
 from cbmtune.tuning.space import Space
-from cbmtune.tuning.spec import Resources, Spec, load_spec, parse_overrides
+from cbmtune.tuning.spec import load_spec, parse_overrides
 
 
 def test_overrides_go_over_the_file(tmp_path):
@@ -79,7 +79,8 @@ def test_a_range_of_epochs_lists_up_to_eight():
     assert Space({"epochs": {"range": [1, 3]}}, {}, 2).listed("epochs") == (1, 2, 3)
 
 
-def test_the_manual_has_every_key():
-    manual = (Path(__file__).parents[2] / "docs/spec.md").read_text()
-    documented = set(re.findall(r"^\| `(?:resources\.)?(\w+)` \|", manual, re.MULTILINE))
-    assert documented == {*SETTINGS, *Spec.model_fields, *Resources.model_fields} - {"resources"}
+def test_the_manual_is_made_from_the_definitions():
+    script = runpy.run_path(str(Path(__file__).parents[2] / ".ci/manual.py"))
+    written = script["MANUAL"].read_text()
+    assert script["refreshed"](written) == written, "Run: python .ci/manual.py"
+    assert all(f"| `{name}` |" in written for name in SETTINGS)
