@@ -138,7 +138,7 @@ def main() -> None:
     ):
         os.environ["CBM_TUNE_CACHE"], data = scratch, str(Path(scratch, "data"))
         Path(scratch, "recipe.yaml").write_text(json.dumps(cells | {"concepts": concepts}))
-        cbmtune.import_data(Path(scratch, "recipe.yaml"), data)
+        cbmtune.import_data(Path(scratch, "recipe.yaml"), out=data)
         print("labels    truth  raw error  corrected error ± SE  covered  interval width  met")
         for name, shuffled in (("real", False), ("shuffled", True)):
             one = partial(trial, data, 250, spec, shuffled)
