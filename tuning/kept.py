@@ -31,8 +31,11 @@ def read(run: Run, name: str) -> bytes:
         raise DamagedError(f"{run.spec.out}/{name} is missing. Use a model from `train`.") from None
 
 
-def read_predictions(run: Run, leader: Standing) -> list[Prediction]:
-    """A leader's out-of-fold predictions at its chosen epoch, by fold."""
+def read_predictions(run: Run, leader: Standing, redo: bool = False) -> list[Prediction]:
+    """A leader's out-of-fold predictions at its chosen epoch, by fold.
+
+    With `redo`, which is only for the sweep that holds the run, a fit that lacks them is reopened.
+    """
     ledger, epoch = Ledger(run.store), leader.epoch
     names = f"classes.{epoch}", f"concepts.{epoch}"
 
@@ -41,10 +44,11 @@ def read_predictions(run: Run, leader: Standing) -> list[Prediction]:
             arrays = ledger.arrays(key, names.__contains__)
             arrays = arrays or unpack(run.store, predictions_name(key, epoch))[1]
         except (FileNotFoundError, DamagedError):
-            ledger.forget(key)
+            if redo:
+                ledger.forget(key)
             raise DamagedError(
                 f"{run.spec.out}/{predictions_name(key, epoch)} is missing or damaged. "
-                "Run the same command again to redo it."
+                "Run the sweep again to redo it."
             ) from None
         return Prediction(*(arrays[name] for name in names))
 

@@ -139,7 +139,7 @@ class Publisher:
 
     def _predictions(self, winner: Standing) -> bytes:
         dataset, folds = self.dataset, self.folds
-        parts = kept.read_predictions(self.run, winner)
+        parts = kept.read_predictions(self.run, winner, redo=True)
         subjects = np.concatenate(folds)
         classes = np.concatenate([part.classes for part in parts]).T
         concepts = np.concatenate([part.concepts for part in parts]).T

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from cbmtune.cluster.connect import Cluster
 from cbmtune.cluster.errors import StorageError, UserError
-from cbmtune.tuning.boards import write_board
+from cbmtune.tuning.boards import write_board, write_columns
 from cbmtune.tuning.grid import Grid
 from cbmtune.tuning.hardware import Allocation
 from cbmtune.tuning.ledger import Fit, Ledger, Proposal
@@ -51,6 +51,7 @@ class Search:
         self._hurry_at = started + seconds * (turn[0] + _FROZEN_SHARE * (turn[1] - turn[0]))
         self._settle_at = started + seconds * turn[1] * _SETTLING
         self.standings = read_standings(run, retry=True)
+        write_columns(run)
         self.planner = Planner(self.standings)
         for standing in self.standings.all.values():
             self.planner.note(standing)

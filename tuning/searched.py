@@ -18,6 +18,8 @@ class Searched:
         values: defaultdict[str, dict[str, Value]] = defaultdict(dict)
         found: defaultdict[str, dict[Dimension, None]] = defaultdict(dict)
         for id_, standing in standings.all.items():
+            if standings.run.is_sequel(standing.config):  # Its settings were inherited.
+                continue
             space, settings = (
                 standings.run.spaces[standing.proposal.row],
                 standing.config.settings(),

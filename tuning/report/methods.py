@@ -79,7 +79,7 @@ def _folds(source: Source) -> Iterator[str]:
         design = "a single split into training and validation subjects"
     kind = "The splits"
     if source.dataset:
-        given = source.dataset.given_folds is not None
+        given = source.dataset.given_folds is not None or (folds == 1 and not spec.holdout)
         kind += " came with the data and" if given else " were stratified by class and"
     yield f"Models were scored by {design}."
     yield f"{kind} kept each subject and group on one side."
@@ -96,6 +96,11 @@ def _search(source: Source) -> Iterator[str]:
     )
     if references:
         yield f"That count includes {counted(references, 'reference model')} that could not win."
+    if finalists := sum(source.run.is_finalist(s.config) for s in source.ranked):
+        yield (
+            f"It includes {counted(finalists, 'finalist')} that took the best settings found with "
+            "a frozen encoder, and trained the encoder too."
+        )
     if searched := source.searched.dimensions:
         covered = listing(f"{name} ({_dimension(each)})" for name, each in searched.items())
         yield f"The search covered {covered}."
@@ -125,11 +130,11 @@ def _result(source: Source) -> Iterator[str]:
             f"Nested cross-validation with {len(nested.folds)} outer folds gave "
             f"{nested.score:.3f} ({_interval(nested.interval)})."
         )
-    if len(summary.variants) > 1 and source.run.folds > 1:
-        yield (
-            "Variants were compared at an equal budget by the corrected paired t-test (Nadeau and "
-            "Bengio, 2003), with Holm's correction."
-        )
+    if len(summary.variants) > 1:
+        test = "the corrected paired t-test (Nadeau and Bengio, 2003)"
+        test = test if source.run.folds > 1 else "a paired t-test over the validation subjects"
+        budget = "" if source.run.spec.sampler == "grid" else " at an equal budget"
+        yield f"Variants were compared{budget} by {test}, with Holm's correction."
 
 
 def _software(source: Source) -> Iterator[str]:

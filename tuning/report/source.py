@@ -13,7 +13,7 @@ from cbmtune.cbm.scoring import Prediction
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning import kept
-from cbmtune.tuning.ledger import DamagedError, Ledger, at_once, unpack
+from cbmtune.tuning.ledger import DamagedError
 from cbmtune.tuning.report.blocks import Text
 from cbmtune.tuning.run import Run
 from cbmtune.tuning.searched import Searched
@@ -99,16 +99,8 @@ class Source:
         return Text(f"This needs the data, which could not be read. {self.trouble}", style="note")
 
     def _from_ledger(self, winner: Standing, dataset: Dataset) -> HeldOut:
-        """Unlike a sweep, a reader must leave the ledger as it is when something is missing."""
-        store, names = self.run.store, (f"classes.{winner.epoch}", f"concepts.{winner.epoch}")
-
-        def one(key: str) -> Prediction:
-            arrays = Ledger(store).arrays(key, names.__contains__)
-            arrays = arrays or unpack(store, kept.predictions_name(key, winner.epoch))[1]
-            return Prediction(*(arrays[name] for name in names))
-
         labels = [dataset.labels[subjects] for subjects in self.run.read_folds()]
-        return HeldOut(dataset.schema.classes, labels, at_once(store, one, winner.keys))
+        return HeldOut(dataset.schema.classes, labels, kept.read_predictions(self.run, winner))
 
     def _from_file(self) -> HeldOut | None:
         """A finished run's own file has the labels, and so stands in for data that has moved."""
