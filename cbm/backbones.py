@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from cbmtune.cbm.plugins import is_import_path, load_plugin
 from cbmtune.cbm.pretrained import RADIOMICS, TINY, Pretrained
-from cbmtune.cbm.resnet import DEPTHS, ResNet
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage import open_store
 
@@ -84,8 +83,6 @@ def create_backbone(pretrained: Pretrained, size: int) -> Any:
         torch.manual_seed(0)
         if name == TINY:
             return Tiny()
-        if name in DEPTHS:
-            return ResNet(DEPTHS[name])
         if name == RADIOMICS:
             return Plain(Radiomics())
         return Plain(load_plugin(name)()) if is_import_path(name) else _from_timm(name, size, file)

@@ -8,6 +8,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from cbmtune.cbm.config import Config
 from cbmtune.cbm.decision import Decision
 from cbmtune.cbm.heads import Outputs, TargetHead
 from cbmtune.cbm.inference import Logits
@@ -33,18 +34,21 @@ class Scale(BaseModel):
     present: list[float]
 
     @classmethod
-    def of(cls, balance: Balance, form: str, logits: Array, truth: Array) -> "Scale":
+    def of(cls, balance: Balance, config: Config, logits: Array, truth: Array) -> "Scale":
         """From training subjects' predicted logits and true values [n, K]."""
-        count = truth.shape[1]
-        absent, present = (
-            _stand_ins(logits, truth).tolist() if form == "logits" else ([0] * count, [1] * count)
-        )
+        if config.bottleneck == "logits":
+            values = _stand_ins(logits, truth)
+        elif config.bottleneck == "hard" or config.taught(config.stages[-1]):
+            values = np.repeat([[0], [1]], truth.shape[1], 1)
+        else:  # Its head may never have seen a probability near 0 or 1.
+            values = _stand_ins(torch.from_numpy(logits).sigmoid().numpy(), truth).clip(0, 1)
+        absent, present = values.tolist()
         centre, spread = balance.centre.tolist(), balance.spread.tolist()
         return cls(centre=centre, spread=spread, absent=absent, present=present)
 
 
 def _stand_ins(logits: Array, truth: Array) -> Array:
-    """[2, K] the logits that stand for an absent and for a present concept.
+    """[2, K] the logits, or probabilities, that stand for an absent and for a present concept.
 
     The mean logits of those who have each value rank subjects well. But they lie the closer
     together the harder concepts are to predict, so that a corrected subject would look like an

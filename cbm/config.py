@@ -15,7 +15,7 @@ from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.recipes import MODELS, Recipe, Settings, Value, recipe_of
 from cbmtune.cluster.errors import nearest
 
-ENGINE = 1
+ENGINE = 2
 """Part of every key. It goes up when the same settings would train to another result."""
 
 Stage = Literal["joint", "concepts", "target"]
@@ -147,9 +147,9 @@ class Config(BaseModel):
         return 2 if "side" in self.recipe.reads and self.finetune != "none" else 1
 
     @property
-    def read_size(self) -> int:
-        """The side at which views are read, of which the encoder takes the central `size`."""
-        return self.size + 2 * round(self.size * (self.zoom - 1) / 2)
+    def framing(self) -> tuple[int, float, bool]:
+        """What `Dataset.pixels` takes."""
+        return self.size, self.zoom, self.silhouette
 
     def taught(self, stage: Stage) -> float:
         """How often a stage's target head trains on a concept's true value."""

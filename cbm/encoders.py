@@ -78,7 +78,7 @@ class Encoder(nn.Module):
         return self
 
     def frozen(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """What `forward` reads, from `read_views`. A generator turns augmentation on."""
+        """What `forward` reads, from `Dataset.pixels`. A generator turns augmentation on."""
         if self.finetune == "all":
             return pixels
         with torch.no_grad():
@@ -121,11 +121,11 @@ class Encoder(nn.Module):
         return torch.autocast(self.mean.device.type, torch.bfloat16, self.precision == "bfloat16")
 
     def _normalise(self, pixels: Tensor, generator: torch.Generator | None) -> Tensor:
-        """[V × looks, 3, size, size]: each view's centre, followed by its whole silhouette."""
-        channels, rim = pixels.permute(0, 3, 1, 2), (pixels.shape[1] - self.size) // 2
-        views = channels[:, :3, rim : rim + self.size, rim : rim + self.size] / 255
+        """[V × looks, 3, S, S]: each view, followed by any silhouette."""
+        channels = pixels.permute(0, 3, 1, 2)
+        views = channels[:, :3] / 255
         if self.looks > 1:
-            shapes = nn.functional.interpolate(channels[:, 3:].float(), self.size, mode="area")
+            shapes = channels[:, 3:].float()
             views = torch.stack([views, shapes.expand_as(views)], 1).flatten(0, 1)
         if generator is not None and self.augment != "none":
             views = AUGMENTATIONS[self.augment](views, generator)

@@ -40,20 +40,6 @@ def send(array: Array, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def read_views(dataset: Dataset, config: Config) -> Array:
-    """What an encoder reads: uint8 [V, S, S, 3], with any silhouette as a channel of 0 or 1."""
-    size = config.read_size
-    if not config.silhouette:
-        return dataset.pixels(size)
-
-    def fill(start: int, stop: int) -> Array:
-        masks = dataset.masks(size)[start:stop, ..., None]
-        return np.concatenate([dataset.pixels(size)[start:stop], masks], -1)
-
-    views = int(dataset.offsets[-1])
-    return cached_rows(f"masked {dataset.fingerprint} {size}", views, fill, 2**22 // size**2 + 1)
-
-
 def mean_of_views(rows: Array, offsets: Array) -> Array:
     """From [..., V, D] to each subject's mean [..., N, D]."""
     counts = np.diff(offsets).astype(np.float32)[:, None]
@@ -164,7 +150,7 @@ class Inputs:
     def _create_feed(self, config: Config, pretrained: Pretrained, pooled: bool) -> Feed:
         offsets = self.dataset.offsets
         if config.finetune == "all":
-            return Feed(read_views(self.dataset, config), offsets, self.device)
+            return Feed(self.dataset.pixels(*config.framing), offsets, self.device)
         draws = 0 if config.augment == "none" else DRAWS
         rows, counts = self._frozen_rows(config, pretrained, draws), np.diff(offsets)
         if pooled and counts.max() > 1:
@@ -178,7 +164,10 @@ class Inputs:
         at_once = max(1, (2**23 if self.device.type == "cuda" else 2**19) // config.size**2)
 
         def fill(start: int, stop: int) -> Array:
-            encoder, pixels = self._encoder(config, pretrained), read_views(self.dataset, config)
+            encoder, pixels = (
+                self._encoder(config, pretrained),
+                self.dataset.pixels(*config.framing),
+            )
             done = []
             while start < stop:
                 draw, first = divmod(start, views)

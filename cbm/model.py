@@ -21,7 +21,6 @@ from cbmtune.cbm.metrics import Array
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.plugins import require_consent
 from cbmtune.cbm.pretrained import Pretrained
-from cbmtune.cbm.resnet import without_timm
 from cbmtune.cbm.stack import default_device
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
@@ -73,7 +72,7 @@ class Model:
     def of(cls, card: Card, frozen: Weights, trained: list[Weights], seen: Array) -> "Model":
         """From `frozen_state`, and each member's `Stack.weights`."""
         config, device = card.config, default_device()
-        start = Encoder(config, Pretrained(architecture=without_timm(card.architecture)), "float32")
+        start = Encoder(config, Pretrained(architecture=card.architecture), "float32")
         start.load_state_dict({**start.trained_state(), **frozen})
         members: list[_Member] = []
         for weights in trained:

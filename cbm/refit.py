@@ -46,7 +46,7 @@ def refit(
     if stage == "concepts":
         upper = Stack.on_concepts(members, inputs, [np.hstack([logits.concepts, logits.side])])
         weights |= train(upper, config.epochs).weights(0)
-    scale = Scale.of(lower.balance(0), config.bottleneck, logits.concepts, dataset.concepts)
+    scale = Scale.of(lower.balance(0), config, logits.concepts, dataset.concepts)
     return assemble(config, inputs, pretrained, [(weights, scale)])
 
 

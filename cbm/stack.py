@@ -151,7 +151,7 @@ class Stack:
             {n: w for n, w in self.weights(member).items() if n.startswith("upper.")}
         )
         logits, truth = everyone.concepts[train], self.dataset.concepts[train]
-        scale = Scale.of(self.balance(member), own.config.bottleneck, logits, truth)
+        scale = Scale.of(self.balance(member), own.config, logits, truth)
         assert heads.upper is not None
         return Bottleneck(heads.upper, everyone.of(subjects), self.dataset.schema, scale)
 

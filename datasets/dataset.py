@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage import Store, open_store
 from cbmtune.datasets.cache import cached_rows
-from cbmtune.datasets.images import Preparation, square
+from cbmtune.datasets.images import Preparation, framed, square, square_mask
 from cbmtune.datasets.manifest import Part, Shard, Split, digest, is_sealed, read_manifest
 from cbmtune.datasets.schema import Schema
 from cbmtune.datasets.shards import Index, decode_index, decode_shard
@@ -67,28 +68,38 @@ class Dataset:
             _stored_rows=self._stored_rows[views],
         )
 
-    def pixels(self, size: int) -> NDArray[np.uint8]:
-        """Every view, as a read-only memory map [V, size, size, 3]."""
-        return self._cached("views", size)
+    def pixels(self, size: int, zoom: float = 1.0, silhouette: bool = False) -> NDArray[np.uint8]:
+        """Every view, as a read-only memory map [V, size, size, 3 or 4]: see `framed`."""
+        reader, masks = _Reader(self, "views"), self._mask_reader() if silhouette else None
+
+        def fill(start: int, stop: int) -> NDArray[np.uint8]:
+            def read(side: int) -> NDArray[np.uint8]:
+                return self.paint(side, start, stop) if self.paint else reader.read(views, side)
+
+            views = np.arange(start, stop)
+            return framed(read, partial(masks.read, views) if masks else None, size, zoom)
+
+        return self._cached(f"views {zoom:g} {silhouette}", size, fill)
 
     def masks(self, size: int) -> NDArray[np.bool_]:
         """Every view's mask, as a read-only memory map [V, size, size]; empty where it has none."""
-        if not self.has_masks:
-            raise UserError(f"{self.uri} has no masks. Import it with --mask.")
-        return self._cached("masks", size)
+        reader = self._mask_reader()
+        return self._cached("masks", size, lambda a, b: reader.read(np.arange(a, b), size))
 
     def sample(self, views: NDArray[np.int64], size: int) -> NDArray[np.uint8]:
         """`pixels(size)[views]` for a few views in rising order, without decoding the rest."""
-        return _Reader(self, "views", size).read(views)
+        return _Reader(self, "views").read(views, size)
 
-    def _cached(self, column: str, size: int) -> NDArray[Any]:
-        reader, paint = _Reader(self, column, size), self.paint if column == "views" else None
-        return cached_rows(
-            f"{column} {self.fingerprint} {size}",
-            len(self.view_hashes),
-            lambda a, b: paint(size, a, b) if paint else reader.read(np.arange(a, b)),
-            chunk=min(max(1, _CHUNK_BYTES // (3 * size * size)), 1024),
-        )
+    def _mask_reader(self) -> "_Reader":
+        if not self.has_masks:
+            raise UserError(f"{self.uri} has no masks. Import it with --mask.")
+        return _Reader(self, "masks")
+
+    def _cached(
+        self, name: str, size: int, fill: Callable[[int, int], NDArray[Any]]
+    ) -> NDArray[Any]:
+        chunk = min(max(1, _CHUNK_BYTES // (3 * size * size)), 1024)
+        return cached_rows(f"{name} {self.fingerprint} {size}", len(self.view_hashes), fill, chunk)
 
 
 def open_dataset(uri: str, split: str = "development") -> Dataset:
@@ -155,28 +166,24 @@ def _choose(splits: tuple[Split, ...], name: str, uri: str) -> list[Split]:
 class _Reader:
     """Decodes runs of views or masks, keeping the last shard at hand for the next run."""
 
-    def __init__(self, dataset: Dataset, column: str, size: int) -> None:
-        self.dataset, self.column, self.size = dataset, column, size
+    def __init__(self, dataset: Dataset, column: str) -> None:
+        self.dataset, self.column = dataset, column
         self.starts = np.cumsum([0, *(shard.views for shard in dataset._shards)])
         self.open_shard: tuple[int, list[bytes]] = -1, []
 
-    def read(self, views: NDArray[np.int64]) -> NDArray[Any]:
+    def read(self, views: NDArray[np.int64], size: int) -> NDArray[Any]:
         rows = self.dataset._stored_rows[views]
         shards = np.searchsorted(self.starts, rows, side="right") - 1
         encoded = map(self._encoded, shards.tolist(), (rows - self.starts[shards]).tolist())
-        return np.stack(list(in_threads(self._decode, encoded)))
+        decode = square if self.column == "views" else square_mask
+        steps = self.dataset.preparation
+        return np.stack(list(in_threads(lambda each: decode(each, size, steps), encoded)))
 
     def _encoded(self, shard: int, row: int) -> bytes:
         if self.open_shard[0] != shard:
             content = _shard_content(self.dataset.uri, self.dataset._shards[shard].part)
             self.open_shard = shard, decode_shard(content, self.column)
         return self.open_shard[1][row]
-
-    def _decode(self, encoded: bytes) -> NDArray[Any]:
-        if not encoded:
-            return np.zeros((self.size, self.size), bool)
-        pixels = square(encoded, self.size, self.dataset.preparation)
-        return pixels if self.column == "views" else pixels[..., 0] > 127
 
 
 def _shard_content(uri: str, part: Part) -> bytes | memoryview:

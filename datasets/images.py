@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -61,22 +61,47 @@ class View:
     skipped_frames: int = 0
 
 
-def load_subject(
-    paths: Sequence[Path], preparation: Preparation, size: int, masks: Sequence[Path] = ()
+def framed(
+    pixels: Callable[[int], NDArray[np.uint8]],
+    masks: Callable[[int], NDArray[np.bool_]] | None,
+    size: int,
+    zoom: float,
 ) -> NDArray[np.uint8]:
-    """A subject's raw files as uint8 [V, size, size, 3], just as an import would give them."""
+    """The centres of views [V, size, size, 3], and their whole masks as a fourth channel of 0 or 1.
+
+    `pixels` and `masks` read them at a size.
+    """
+    rim = round(size * (zoom - 1) / 2)
+    centres = pixels(size + 2 * rim)[:, rim : rim + size, rim : rim + size]
+    return np.concatenate([centres, *([masks(size)[..., None]] if masks else [])], -1)
+
+
+def load_subject(
+    paths: Sequence[Path],
+    preparation: Preparation,
+    size: int,
+    masks: Sequence[Path] = (),
+    zoom: float = 1.0,
+    silhouette: bool = False,
+) -> NDArray[np.uint8]:
+    """A subject's raw files, just as `Dataset.pixels` would give them after an import."""
     if not paths:
         raise UserError("No image was given. Name at least one file.")
-    if preparation.cut and not masks:
-        raise UserError(
-            f"{paths[0]} needs its mask, since this data is cut around masks. Give it with --mask."
-        )
+    if (preparation.cut or silhouette) and not masks:
+        raise UserError(f"{paths[0]} needs its mask, which this model uses. Give it with --mask.")
     views = [
         view
         for path, own in zip(paths, pair_masks(paths, masks), strict=True)
         for view in prepare(File(Path(path)), [File(Path(mask)) for mask in own], preparation)
     ]
-    return np.stack([square(view.image, size, preparation) for view in views])
+
+    def read(side: int) -> NDArray[np.uint8]:
+        return np.stack([square(view.image, side, preparation) for view in views])
+
+    def read_masks(side: int) -> NDArray[np.bool_]:
+        return np.stack([square_mask(view.mask, side, preparation) for view in views])
+
+    return framed(read, read_masks if silhouette else None, size, zoom)
 
 
 def pair_masks(paths: Sequence[Path], masks: Sequence[Path]) -> list[Sequence[Path]]:
@@ -111,13 +136,20 @@ def prepare(file: File, masks: Sequence[File], preparation: Preparation) -> list
 
 
 def square(encoded: bytes, size: int, preparation: Preparation) -> NDArray[np.uint8]:
-    """A stored view or mask as uint8 [size, size, 3]."""
+    """A stored view as uint8 [size, size, 3]."""
     image: Image.Image = Image.open(io.BytesIO(encoded), formats=("PPM", "JPEG"))
     if preparation.square != "stretch":
         side = (max if preparation.square == "pad" else min)(image.size)
         x, y = (image.width - side) // 2, (image.height - side) // 2
         image = image.crop((x, y, x + side, y + side))
     return np.asarray(_resized(image, (size, size)).convert("RGB"))
+
+
+def square_mask(encoded: bytes | None, size: int, preparation: Preparation) -> NDArray[np.bool_]:
+    """Empty for a view that has none."""
+    if not encoded:
+        return np.zeros((size, size), bool)
+    return square(encoded, size, preparation)[..., 0] > 127
 
 
 def _transformed(

@@ -58,7 +58,7 @@ def defaults_for(spec: Spec, dataset: Dataset, cpus: int, gpus: bool) -> Default
     space |= _heads(spec, np.diff(dataset.offsets).max() > 1, tiny)
     free = not (tiny or spec.space.keys() & {"encoder", "size", "finetune"})
     if free:
-        space |= _features(views, dataset.has_masks, cpus, gpus)
+        space |= _features(views, dataset.preparation.cut, cpus, gpus)
     count = spec.finalists
     if count is None:
         count = 2 if free and len(dataset) >= _FINETUNES_FROM and (gpus or spec.hours) else 0

@@ -80,7 +80,7 @@ class Origin:
         """Each fold's model, with its validation subjects before its target head."""
         run, config, everyone = self.run, self.standing.config, np.arange(len(self.dataset))
         for fold, subjects in enumerate(run.read_folds()):
-            member = Member(config, np.delete(everyone, subjects), run.fold_seed(fold))
+            member = Member(config, run.read_split().training(fold), run.fold_seed(fold))
             stack = Stack.on_views([member], "joint", inputs, run.pretrained(config))
             for name in kept.weight_names(self.standing, fold):
                 stack.load(0, load(kept.read(run, name)))

@@ -54,8 +54,9 @@ def predict(
     """Predict for one subject from its raw views, with any concepts set to known values."""
     model = loaded(model, trust)
     card, known = model.card, model.corrections(corrections or {})
+    size, zoom, silhouette = card.config.framing
     pixels = load_subject(
-        list(map(Path, images)), card.preparation, card.config.size, list(map(Path, masks))
+        list(map(Path, images)), card.preparation, size, list(map(Path, masks)), zoom, silhouette
     )
     bottleneck = model.look(pixels, np.array([0, len(pixels)]), doubt=True)
     prediction, schema = bottleneck.decide(known), card.meaning
@@ -141,7 +142,7 @@ def look(model: Model, dataset: Dataset, doubt: bool = False) -> Panel:
                 f"{dataset.uri} was imported with {step}={theirs}, and the model's training data "
                 f"with {step}={ours}. Import it in the same way."
             )
-    return model.look(dataset.pixels(model.card.config.size), dataset.offsets, doubt)
+    return model.look(dataset.pixels(*model.card.config.framing), dataset.offsets, doubt)
 
 
 def decide(model: Model, dataset: Dataset, bottleneck: Panel, known: Array | None) -> Prediction:

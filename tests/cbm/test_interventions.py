@@ -10,6 +10,7 @@ from cbmtune.cbm.config import Config
 from cbmtune.cbm.heads import Blueprint, Outputs, TargetHead
 from cbmtune.cbm.impurity import oracle_impurity
 from cbmtune.cbm.inference import Logits
+from cbmtune.cbm.metrics import METRICS
 from cbmtune.cbm.targets import Balance
 from cbmtune.cbm.variants.autoregressive import ChainTarget
 from cbmtune.datasets.schema import Concept, Schema
@@ -48,7 +49,7 @@ def test_concepts_are_corrected_by_priority_and_blanks_are_passed_over(bottlenec
 def test_logits_that_the_truth_settles_stand_for_themselves():
     logits = np.array([[-2, -2, -2, 4, 50], [3, 3, 3, 3, 3], [9, -9, 5, 1, 0]]).T
     truth = np.array([[0, 0, 0, 1, NAN], [1] * 5, [7.5, 0, 3, 1, 1]]).T
-    scale = Scale.of(Balance(*np.ones((4, 3))), "logits", logits, truth)
+    scale = Scale.of(Balance(*np.ones((4, 3))), Config(bottleneck="logits"), logits, truth)
     assert scale.absent[:2] + scale.present[:2] == pytest.approx([-2, -3, 4, 3])
 
 
@@ -64,7 +65,7 @@ def test_correcting_concepts_that_are_hard_to_predict_keeps_the_rarer_class():
     ).eval()
     head.classes.weight.data = torch.tensor([[[0.0, 1]] * 3])
     head.classes.bias.data.zero_()
-    scale = Scale.of(Balance(*np.ones((4, 3))), "logits", logits, truth)
+    scale = Scale.of(Balance(*np.ones((4, 3))), Config(bottleneck="logits"), logits, truth)
     nothing = logits[:, :0]
     bottleneck = Bottleneck(head, Logits(logits, nothing, nothing, nothing), SCHEMA, scale)
     before, after = logits.sum(1) > 0, bottleneck.decide(truth).classes[:, 1] > 0.5
@@ -102,3 +103,17 @@ def test_impurity_is_low_for_the_truth_and_high_for_a_leak():
     assert clean < 0.05
     # Three of the nine probes go from 0.5 to 1.
     assert leaky == pytest.approx(2 * np.sqrt(3 * 0.25) / 3, abs=0.08)
+
+
+@pytest.mark.parametrize("bottleneck", ["probabilities", "logits"])
+def test_corrections_help_even_a_model_that_hardly_learnt_its_concepts(
+    stack_of, configure, digits, bottleneck
+):
+    stack, held = stack_of((configure(alpha=0.01, bottleneck=bottleneck), 400)), np.arange(400, 600)
+    stack.train(10)
+    before = stack.bottleneck(0, stack.predict([np.arange(600)])[0], held)
+    own, corrected = (
+        METRICS["auroc"](digits.labels[held], before.decide(known).classes).value
+        for known in (None, digits.concepts[held])
+    )
+    assert corrected > own

@@ -6,15 +6,12 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
-from cbmtune.cbm.encoders import Encoder
 from cbmtune.cbm.metrics import METRICS
 from cbmtune.cbm.model import Model
 from cbmtune.cbm.pretrained import Pretrained
 from cbmtune.cbm.recipes import MODELS
 from cbmtune.cbm.refit import refit
-from cbmtune.cbm.resnet import without_timm
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage import open_store
 
@@ -128,23 +125,6 @@ def test_a_newer_format_is_refused_by_name(saved):
     (saved / "model.json").write_text(json.dumps(card | {"format": 99}))
     with pytest.raises(UserError, match="format 99"):
         Model.load(str(saved))
-
-
-@pytest.mark.parametrize(("name", "finetune"), [("resnet18.tv_in1k", "last"), ("resnet34", "none")])
-def test_a_saved_resnet_runs_without_timm_as_it_does_with_it(configure, name, finetune):
-    config = configure(size=40, finetune=finetune)
-    theirs, ours = (
-        Encoder(config, Pretrained(architecture=own), "float32")
-        for own in (name, without_timm(name))
-    )
-    assert "timm" not in type(ours.network).__module__
-    for module in theirs.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):  # timm starts each block's last one at 0.
-            module.weight.data.uniform_(0.5, 1)
-    ours.load_state_dict(theirs.state_dict())
-    pixels = torch.randint(256, (3, 40, 40, 3), dtype=torch.uint8)
-    torch.testing.assert_close(ours(ours.frozen(pixels)), theirs(theirs.frozen(pixels)))
-    assert ours.trained_state().keys() == theirs.trained_state().keys()
 
 
 def test_training_and_loading_need_no_ray_optuna_boto3_or_network(tmp_path):

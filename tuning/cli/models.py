@@ -44,7 +44,7 @@ def train_command(words: tuple[str, ...], **options: Any) -> None:
     from cbmtune.cbm.model import CARD_TEXT
 
     place = resolve_output(options["out"])
-    mask = " --mask MASK" if card.preparation.cut else ""
+    mask = " --mask MASK" if card.preparation.cut or card.config.silhouette else ""
     click.echo("\n".join(decision_text(card)))
     click.echo(f"The model is in {place}, and {CARD_TEXT} there describes it.")
     click.echo(f"Next: cbm-tune predict {shlex.quote(place)} IMAGE...{mask}")
