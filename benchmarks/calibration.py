@@ -115,7 +115,7 @@ def trial(data: str, subjects: int, spec: dict[str, Any], shuffled: bool, seed: 
     stack = Stack.on_views(
         [Member(config, np.flatnonzero(drawn), (0,))], "joint", inputs, pretrained
     )
-    stack.load(0, refit(config, sample, pretrained, seed).heads.state_dict())
+    stack.load(0, refit(config, sample, pretrained, seed).members[0].heads.state_dict())
     truth = METRICS["auroc"](whole.labels[others], stack.predict([others])[0].classes).value
     return Result(float(truth), summary.raw, summary.corrected, *summary.interval)
 

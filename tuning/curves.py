@@ -1,7 +1,8 @@
 """`interventions`: how the answer changes as concepts are corrected, for a run or for a model."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.origins import Origin
 from cbmtune.tuning.predicting import labelled_data, loaded, look
 from cbmtune.tuning.run import read_run
-from cbmtune.tuning.summary import best
+from cbmtune.tuning.summary import INTERVENTIONS, best
 
 _RANDOM_ORDERS = 10
 
@@ -43,6 +44,10 @@ class Curves:
     """How many concepts have been corrected."""
     orders: dict[str, Curve]
 
+    def filed(self, id: str) -> str:
+        """As a run keeps those of the configuration with this id."""
+        return json.dumps({"id": id, "curves": asdict(self)})
+
 
 def interventions(
     source: Model | str | Path,
@@ -63,7 +68,11 @@ def interventions(
     if not 0 <= error <= 1:
         raise UserError(f"The supervisor's error rate is {error}. Give one from 0 to 1.")
     if data is None:
-        dataset, folds = _out_of_fold(str(source), trust)
+        run = read_run(str(source))
+        origin = Origin.of(run, best(str(source)).id, dataset := run.dataset())
+        config = origin.standing.config
+        require_consent([config.model, run.pretrained(config).architecture], trust, str(source))
+        folds = _out_of_fold(origin, Inputs(dataset, run.precision, default_device()))
     else:
         model = loaded(source, trust)
         if not model.card.config.recipe.competes:
@@ -72,6 +81,22 @@ def interventions(
             )
         dataset = labelled_data(model, data, split)
         folds = [(look(model, dataset, doubt=True), np.arange(len(dataset)))]
+    return _curves(dataset, folds, metric, error, mix)
+
+
+def store_curves(origin: Origin, inputs: Inputs) -> None:
+    """Keep a configuration's curves in its run, for the report."""
+    curves = _curves(origin.dataset, _out_of_fold(origin, inputs), "auroc", 0.0, (1, 1, 1))
+    origin.run.store.write(INTERVENTIONS, curves.filed(origin.standing.proposal.id).encode())
+
+
+def _curves(
+    dataset: Dataset,
+    folds: Sequence[tuple[Panel, Array]],
+    metric: str,
+    error: float,
+    mix: tuple[float, float, float],
+) -> Curves:
     mixes: dict[str, tuple[float, float, float] | None] = {
         "random": None,
         "cus": (1, 0, 0),
@@ -116,12 +141,7 @@ def _curve(
     return Curve(mean.tolist(), float(policy.area(Measured(mean, mean), schema).value), *by_class)
 
 
-def _out_of_fold(uri: str, trust: bool) -> tuple[Dataset, list[tuple[Panel, Array]]]:
-    """The winner's fold models, with the calibration and threshold that `train` would give."""
-    run = read_run(uri)
-    origin = Origin.of(run, best(uri).id, run.dataset())
-    config = origin.standing.config
-    require_consent([config.model, run.pretrained(config).architecture], trust, uri)
+def _out_of_fold(origin: Origin, inputs: Inputs) -> list[tuple[Panel, Array]]:
+    """Its fold models, with the calibration and threshold that `train` would give."""
     decision, _ = origin.decision()
-    folds = origin.folds(Inputs(origin.dataset, run.precision, default_device()), doubt=True)
-    return origin.dataset, [(Panel([own], decision), subjects) for _, own, subjects in folds]
+    return [(Panel([own], decision), held) for _, own, held in origin.folds(inputs, doubt=True)]

@@ -39,8 +39,8 @@ def describe_run(results: Results, top: int = 10) -> str:
     if rows:
         name = rows[0]["row"] or rows[0]["variant"]
         lines.append(
-            f"The winner is {name}. Its fold mean {metric}, {summary.raw:.3f}, "
-            "is flattered by selection."
+            f"The {'leader' if summary.state == 'running' else 'winner'} is {name}. "
+            f"Its fold mean {metric}, {summary.raw:.3f}, is flattered by selection."
         )
         if summary.tied:
             lines.append(f"The data cannot tell it from {len(summary.tied)} other configurations.")
@@ -50,8 +50,9 @@ def describe_run(results: Results, top: int = 10) -> str:
         lines.append(f"Nested {metric}: {_estimate(summary.nested.score, summary.nested.interval)}")
     if failed := next((row for row in results.leaderboard if row["cause"]), None):
         lines.append(f"Configuration {failed['id']} failed in {failed['cause']}")
-    lines.append(f"The results are in {results.out}")
-    if rows:
+    ended = summary.state in ("finished", "out of time")
+    lines.append(f"The results are in {results.out}{'. Start with report.html' * ended}")
+    if rows and summary.state != "running":
         lines.append(f"Next: cbm-tune train {shlex.quote(results.out)} --out model")
     return "\n".join(lines)
 

@@ -18,7 +18,7 @@ from cbmtune.tuning.results import Publisher
 from cbmtune.tuning.run import FOLDS, RUN, default_out, read_run
 from cbmtune.tuning.search import Search
 from cbmtune.tuning.spec import load_spec
-from cbmtune.tuning.summary import Results, status
+from cbmtune.tuning.summary import INTERVENTIONS, Results, status
 from cbmtune.tuning.warming import warm_cache
 from cbmtune.tuning.watching import announce, watch
 
@@ -49,6 +49,7 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
         search = NestedSearch(run, started, dataset) if given.nested else Search(run, started)
         publisher = Publisher(search.standings, dataset, started)
         if search.left:
+            store.delete(INTERVENTIONS)  # The same winner may come to train for longer.
             announce(search, dataset, cluster or join(stack, given))
             watch(search, publisher, held)
         stack.close()

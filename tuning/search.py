@@ -16,7 +16,7 @@ from cbmtune.tuning.proposer import Proposer
 from cbmtune.tuning.pruning import RACING
 from cbmtune.tuning.run import Run
 from cbmtune.tuning.standings import Standing, Standings
-from cbmtune.tuning.tasks import Outcome, Task
+from cbmtune.tuning.tasks import Order, Outcome, Task
 
 _ATTEMPTS = 4
 """A fit fails once its actor has been lost so many times."""
@@ -61,6 +61,7 @@ class Search:
         frozen = all(space.listed("finetune") == ("none",) for space in run.spaces.values())
         self._tasks_each = 1 if frozen else run.folds
         self.allocation = Allocation(run.spec.resources, max(1, self.left * self._tasks_each))
+        self._intervened = run.depth > 0
         self._lost: Counter[str] = Counter()
         if grid:
             self._propose()
@@ -80,6 +81,7 @@ class Search:
         task = self.planner.next_task(slots, share.gpus > 0, self.proposer.left, self._propose)
         if task and self.run.is_finalist(task.orders[0].config):
             seconds_left = min(seconds_left, self._finalists_turn(slots))
+        task = task or self._interventions()
         return task and replace(task, share=share, seconds_left=seconds_left)
 
     def finished(self, task: Task, outcome: Outcome, cluster: Cluster) -> None:
@@ -103,6 +105,17 @@ class Search:
         spent = {key for key in undone if self._lost[key] >= _ATTEMPTS}
         fits += task.fail(spent, f"its actor was lost {_ATTEMPTS} times: {cause}")
         self._count(task, Outcome(), fits)
+
+    def _interventions(self) -> Task | None:
+        """The last task, while an actor is still warm. A trained encoder would take too long."""
+        if self._intervened or self.proposer.left or self.standings.open:
+            return None
+        self._intervened = True
+        for winner in self.standings.leaders[:1]:
+            if winner.config.finetune == "none":
+                order = Order(winner.keys[0], winner.config, 0, winner.proposal.id)
+                return Task(self.run, winner.config.stages[-1], (order,), (), intervenes=True)
+        return None
 
     def _finalists_turn(self, slots: int) -> float:
         """An equal part of the time for each fit still to be made, and never next to none."""

@@ -16,7 +16,7 @@ from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage import Store, open_store
 
 SUMMARY, LEADERBOARD, BEST = "summary.json", "leaderboard.csv", "best.yaml"
-PREDICTIONS = "predictions.parquet"
+PREDICTIONS, INTERVENTIONS = "predictions.parquet", "interventions.json"
 
 State = Literal["running", "finished", "out of time", "interrupted"]
 

@@ -62,6 +62,8 @@ class Task:
     """The objective that it takes to be a leader."""
     share: Share = Share()
     seconds_left: float = float("inf")
+    intervenes: bool = False
+    """It trains nothing, and stores the intervention curves of its one order's configuration."""
 
     def fail(self, keys: Container[str], cause: str) -> list[Fit]:
         """Enter these of its fits in the ledger as failed."""
@@ -77,6 +79,8 @@ class Task:
     def __repr__(self) -> str:
         """As Ray's dashboard lists it. The id is the leaderboard's."""
         first, owners = self.orders[0], len({order.owner for order in self.orders})
+        if self.intervenes:
+            return f"{first.config.variant} {first.owner}, interventions"
         stage = "" if len(first.config.stages) == 1 else f", {self.stage} stage"
         folds = f"fold {first.fold}" if len(self.orders) == 1 else f"{len(self.orders)} fits"
         others = f" and {owners - 1} more" if owners > 1 else ""

@@ -61,7 +61,7 @@ def main() -> None:
     job = _Job.model_validate_json(sys.argv[1])
     threading.Thread(target=_end_with_driver, daemon=True).start()
     dataset = open_dataset(job.data)
-    dataset.pixels(job.config.size)
+    dataset.pixels(*job.config.framing)
     if job.config.finetune != "all" and not has_gpu():
         import torch
 

@@ -9,7 +9,9 @@ from cbmtune.cbm.feed import Inputs
 from cbmtune.cbm.scoring import Scorer
 from cbmtune.cbm.stack import default_device
 from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.tuning.curves import store_curves
 from cbmtune.tuning.fitting import Fitting
+from cbmtune.tuning.origins import Origin
 from cbmtune.tuning.run import Run
 from cbmtune.tuning.tasks import Outcome, Task
 
@@ -22,9 +24,19 @@ def run_task(task: Task) -> Outcome:
     device = default_device() if task.share.gpus else torch.device("cpu")
     torch.set_num_threads(task.share.cpus)
     try:
-        return _attempt(task, device)
+        return _intervene(task, device) if task.intervenes else _attempt(task, device)
     except StorageError as error:
         return Outcome(fatal=str(error))
+
+
+def _intervene(task: Task, device: torch.device) -> Outcome:
+    """The report says how to get curves that could not be made here."""
+    inputs, _ = _data(task.run, device)
+    try:
+        store_curves(Origin.of(task.run, task.orders[0].owner, inputs.dataset), inputs)
+    except Exception:
+        logging.getLogger(__name__).exception("%r failed", task)
+    return Outcome()
 
 
 def _attempt(task: Task, device: torch.device) -> Outcome:
@@ -57,8 +69,9 @@ def _fit(task: Task, inputs: Inputs, scorer: Scorer, entered: set[str]) -> tuple
     fitting = Fitting(task, inputs, scorer, entered)
     members, restored = list(fitting.live), fitting.stack.epoch
     parameters, views = fitting.run(), np.diff(inputs.dataset.offsets)
+    split = task.run.read_split()
     images = sum(
-        (len(each.fit.losses) - restored) * np.delete(views, scorer.subjects[each.fit.fold]).sum()
+        (len(each.fit.losses) - restored) * views[split.training(each.fit.fold)].sum()
         for each in members
     )
     return parameters, 0 if task.stage == "target" else int(images)

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 import cbmtune
 from cbmtune.cluster.connect import Cluster
 from cbmtune.tuning import driver, joining, watching
+from cbmtune.tuning.tasks import Share
 from cbmtune.tuning.worker import run_task
 
 SMALL = {"concept_layers": "16", "fusion": "mean", "batch": 128, "epochs": [2, 4], "lr": 1e-2}
@@ -31,7 +33,10 @@ class Local:
                 flying.append(task)
             if not flying:
                 return
-            self.tasks.append(task := flying.pop(0))
+            if (task := flying.pop(0)).intervenes:
+                search.finished(task, run_task(replace(task, share=Share())), self.cluster)
+                continue
+            self.tasks.append(task)
             search.finished(task, self.execute(task), self.cluster)
 
     def __call__(self, space=(), **spec):

@@ -180,7 +180,8 @@ def test_the_page_and_its_exports_say_what_ran(awkward, tmp_path):
 
 def test_the_driver_can_write_the_report_without_torch(local, make_data):
     local(ONE, data=make_data(), sampler="grid")
-    (local.out / "interventions.json").unlink(missing_ok=True)
+    assert "unchanged" in Page((local.out / "report.html").read_text()).text["interventions"]
+    (local.out / "interventions.json").unlink()
     code = (
         "import sys; from cbmtune.tuning.report import *; run = read_run(sys.argv[1]);"
         "write_report(read_standings(run), run.dataset());"

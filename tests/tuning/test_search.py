@@ -21,6 +21,8 @@ from cbmtune.tuning.search import read_standings
 from cbmtune.tuning.tasks import Outcome, Share
 from cbmtune.tuning.worker import run_task
 
+PAPER = {"model": "mvcbm", "standardise": False, "dropout": 0, "class_weights": True}
+PAPER |= {"target_layers": 6}
 SEQUENTIAL = {"model": "mvcbm", "training": "sequential", "concept_lr": 1e-2}
 
 
@@ -43,7 +45,7 @@ def test_raw_is_the_fold_mean_of_the_predictions(local):
     assert summary["best"] == cbmtune.best(local.out).settings
     assert list(scores(found).values()) == sorted(scores(found).values(), reverse=True)
 
-    boards = sorted((local.out / "tensorboard").iterdir())
+    boards = sorted((local.out / "tensorboard").glob("0*"))
     assert len(boards) == 5
     [winner] = [EventAccumulator(str(b)).Reload() for b in boards if summary["best_id"] in b.name]
     assert [event.step for event in winner.Scalars("training/loss")] == [1, 2, 3, 4]
@@ -96,9 +98,7 @@ def test_each_variant_starts_from_its_paper_where_the_space_allows(local):
 
 
 def test_a_finite_space_is_tried_once_and_the_search_ends(local):
-    found = local(
-        {"model": "mvcbm", "training": "joint", "alpha": [1, 2, 3], "epochs": 1}, trials=10
-    )
+    found = local(PAPER | {"training": "joint", "alpha": [1, 2, 3], "epochs": 1}, trials=10)
     assert sorted(row["alpha"] for row in found.leaderboard) == ["1.0", "2.0", "3.0"]
     assert found.summary.state == "finished"
 
@@ -125,7 +125,9 @@ def test_independent_and_sequential_training_share_their_concept_stage(local):
 
 def test_tpe_tries_several_targets_on_each_concept_stage(local):
     rates = {"log": [1e-3, 1e-2]}
-    local(SEQUENTIAL | {"concept_lr": rates, "lr": rates, "concept_epochs": [1, 2]}, trials=6)
+    local(
+        PAPER | SEQUENTIAL | {"concept_lr": rates, "lr": rates, "concept_epochs": [1, 2]}, trials=6
+    )
     assert (len(local.fits("concepts")), len(local.fits("target"))) == (2 * 3, 6 * 3)
 
 

@@ -33,7 +33,7 @@ def column(rows, name):
     "space",
     [
         {"model": "coop", "bottleneck": "logits"},
-        {"training": "sequential", "concept_epochs": 2, "finetune": "last", "encoders": "per-view"},
+        {"training": "sequential", "concept_lr": 1e-2, "finetune": "last", "encoders": "per-view"},
         {"model": "pcbm"},
     ],
     ids=str,

@@ -1,9 +1,8 @@
 """Intervention curves, from the file in which a run keeps its winner's."""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from pydantic import BaseModel, ValidationError
 
@@ -23,8 +22,8 @@ from cbmtune.tuning.report.blocks import (
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import metric_name
 from cbmtune.tuning.search import read_standings
+from cbmtune.tuning.summary import INTERVENTIONS
 
-INTERVENTIONS = "interventions.json"
 _ORDERS = {
     "random": "at random",
     "cus": "least certain first (CUS)",
@@ -74,7 +73,7 @@ def with_curves(source: Source, trust: bool) -> Source:
         return replace(source, trouble=str(error))
     if [leader.proposal.id for leader in read_standings(run).leaders[:1]] != [id_]:
         return replace(source, trouble="Another configuration took the lead meanwhile.")
-    content = json.dumps({"id": id_, "curves": asdict(curves)})
+    content = curves.filed(id_)
     with suppress(StorageError):
         run.store.write(INTERVENTIONS, content.encode())
     return replace(source, curves=content)
