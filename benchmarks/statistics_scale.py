@@ -3,7 +3,7 @@
     python benchmarks/statistics_scale.py
 
 It fills a run's ledger with random fits, and times the driver's last step in a new process: reading
-the ledger, correcting the score and writing the results.
+the ledger, correcting the score and writing the results. Then it times `status` and `best`.
 """
 
 import resource
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -55,7 +56,8 @@ def fill(out: str) -> None:
 
 def finish(out: str) -> None:
     started = time.perf_counter()
-    Publisher(read_standings(read_run(out)), subjects()).publish("finished", CONFIGURATIONS)
+    publisher = Publisher(read_standings(read_run(out)), subjects(), time.monotonic())
+    publisher.publish("finished", CONFIGURATIONS)
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"{time.perf_counter() - started:.1f} s, {gigabytes:.2f} GB at the peak")
 
@@ -67,3 +69,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             fill(folder)
             subprocess.run([sys.executable, __file__, folder], check=True)
+            for command in ("status", "best"):
+                started, program = time.perf_counter(), Path(sys.executable).with_name("cbm-tune")
+                subprocess.run([program, command, folder], check=True, stdout=subprocess.DEVNULL)
+                print(f"{command}: {time.perf_counter() - started:.2f} s")

@@ -1,6 +1,10 @@
-"""Writes cases.csv and scans/ into the current folder: drawn lesions, to try cbm-tune on."""
+"""Writes cases.csv and scans/ into the current folder: drawn lesions, to try cbm-tune on.
+
+python docs/sample_cases.py [CASES]
+"""
 
 import csv
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +27,7 @@ Path("scans").mkdir()
 with Path("cases.csv").open("x", newline="") as file:
     table = csv.writer(file)
     table.writerow(["case", "site", "shape", "margin", "halo", "diagnosis"])
-    for case in range(1, 61):
+    for case in range(1, 1 + int(sys.argv[1] if sys.argv[1:] else 60)):
         signs = random.random(3) < 0.5
         values = zip(("oval", "sharp", "no"), ("irregular", "indistinct", "yes"), strict=True)
         findings = [pair[int(sign)] for pair, sign in zip(values, signs, strict=True)]

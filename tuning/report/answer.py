@@ -142,11 +142,12 @@ def _scale(source: Source, raw: float, guess: float | None) -> Figures:
 def _points(source: Source, winner: Standing, raw: float) -> Iterator[tuple[str, str]]:
     summary, metric, count = source.summary, source.summary.metric, len(source.tried)
     findings = counted(len(source.dataset.schema.concepts), "finding") if source.dataset else ""
+    outlines = " and their masks' outlines" * winner.config.silhouette
     side = "side" in winner.config.recipe.reads or winner.config.recipe.parts == "residual"
     yield (
         "The model",
         f"{name_of(winner)} did best of {counted(count, 'configuration')}. It reads "
-        f"{findings or 'findings'} (concepts) from the images, and decides from "
+        f"{findings or 'findings'} (concepts) from the images{outlines}, and decides from "
         + ("those and from a side channel that no one can check." if side else "those."),
     )
     if summary.corrected is not None:
