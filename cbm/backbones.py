@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from cbmtune.cbm.plugins import is_import_path, load_plugin
 from cbmtune.cbm.pretrained import RADIOMICS, TINY, Pretrained
 from cbmtune.cluster.errors import UserError
-from cbmtune.cluster.storage import open_store
+from cbmtune.cluster.storage import open_file
 
 
 class Tiny(nn.Sequential):
@@ -67,12 +67,12 @@ class Radiomics(nn.Module):
 @contextmanager
 def weights_file(pretrained: Pretrained) -> Iterator[str]:
     """The weights as a local file; empty if there are none."""
-    folder, _, name = pretrained.location.rpartition("/")
-    if not folder.startswith("s3://"):
+    if not pretrained.location.startswith("s3://"):
         yield pretrained.location
         return
+    store, name = open_file(pretrained.location)
     with tempfile.TemporaryDirectory() as scratch:
-        open_store(folder).download(name, Path(scratch, name))
+        store.download(name, Path(scratch, name))
         yield str(Path(scratch, name))
 
 

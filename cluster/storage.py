@@ -7,7 +7,7 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.folder import FolderStore
 from cbmtune.cluster.store import Store
 
-__all__ = ["Store", "open_store"]
+__all__ = ["Store", "open_file", "open_store"]
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/|s3:", re.IGNORECASE)
 _S3_URI = re.compile(r"s3://(?P<bucket>[A-Za-z0-9][A-Za-z0-9._-]*)(?P<prefix>(/[^/]+)*)/*")
@@ -25,3 +25,12 @@ def open_store(uri: str | Path) -> Store:
     from cbmtune.cluster.s3 import S3Store
 
     return S3Store(match["bucket"], match["prefix"].strip("/"))
+
+
+def open_file(uri: str | Path) -> tuple[Store, str]:
+    """The store that a file is in, and its name there."""
+    whole = open_store(uri).uri
+    folder, _, name = whole.rpartition("/")
+    if str(uri).endswith("/") or Path(whole).is_dir() or folder == "s3:/":
+        raise UserError(f"{whole} is a folder. Give the name of a file.")
+    return open_store(f"{folder}/"), name

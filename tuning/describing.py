@@ -4,7 +4,7 @@ import shlex
 
 from cbmtune.cbm.config import SETTINGS, VARIANT
 from cbmtune.tuning.summary import Comparison, Results
-from cbmtune.tuning.text import score_text, text_table
+from cbmtune.tuning.text import counted, score_text, text_table
 
 _SETTINGS_SHOWN = 8
 _PAPER_COLUMNS = (
@@ -43,7 +43,8 @@ def describe_run(results: Results, top: int = 10) -> str:
             f"Its fold mean {metric}, {summary.raw:.3f}, is flattered by selection."
         )
         if summary.tied:
-            lines.append(f"The data cannot tell it from {len(summary.tied)} other configurations.")
+            others = counted(len(summary.tied), "other configuration")
+            lines.append(f"The data cannot tell it from {others}.")
     if summary.corrected is not None and summary.interval is not None:
         lines.append(f"Corrected {metric}: {_estimate(summary.corrected, summary.interval)}")
     if summary.nested:
@@ -96,7 +97,7 @@ def _paper_table(rows: list[dict[str, str]]) -> str:
 
 
 def _spread(row: dict[str, str], name: str) -> str:
-    return f"{score_text(row[name])} ± {score_text(row[f'{name}_sd'])}" if row[name] else "-"
+    return " ± ".join(map(score_text, filter(None, (row[name], row[f"{name}_sd"])))) or "-"
 
 
 def _leaderboard(everyone: list[dict[str, str]], rows: list[dict[str, str]], metric: str) -> str:
@@ -111,7 +112,8 @@ def _leaderboard(everyone: list[dict[str, str]], rows: list[dict[str, str]], met
         )
         and name != "epochs"
     ]
-    names = [*searched[:_SETTINGS_SHOWN], "epochs"]
+    telling = sorted(searched, key=lambda name: -len({row[name] for row in rows} - {""}))
+    names = [*(n for n in searched if n in telling[:_SETTINGS_SHOWN] or n == "finetune"), "epochs"]
     body = [
         [
             *(row["rank"] or "ref", row["id"], row["variant"], score_text(row["objective"])),

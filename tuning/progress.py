@@ -3,9 +3,10 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -13,14 +14,17 @@ from rich.progress import BarColumn, Progress, TextColumn
 _LINE_EVERY = 10.0
 """Seconds between a log's lines at first. Later they thin out."""
 
-Update = Callable[[float, float, str], None]
+
+class Update(Protocol):
+    def __call__(self, done: float, total: float, remark: str = "") -> None: ...
 
 
 @contextmanager
-def progress(unit: str, deadline: float = math.inf) -> Iterator[Update]:
+def progress(unit: str, deadline: float = math.inf, even: bool = True) -> Iterator[Update]:
     """Gives a function to call with how much is done, of how much, and a remark.
 
-    The work ends by `deadline`, on the monotonic clock.
+    The work ends by `deadline`, on the monotonic clock. Unless its units are `even`, its pace says
+    nothing of the time left.
     """
     started = printed = time.monotonic()
     head_start: float | None = None
@@ -31,12 +35,14 @@ def progress(unit: str, deadline: float = math.inf) -> Iterator[Update]:
         spent = time.monotonic() - started
         parts = [f"[{_clock(spent)}] {int(done)}/{int(total)} {unit}", remark]
         allowed = max(0, deadline - started - spent)
-        needed = spent * (total - done) / (done - head_start) if done > head_start else math.inf
+        needed = (
+            spent * (total - done) / (done - head_start) if even and done > head_start else math.inf
+        )
         if done < total and (left := min(allowed, needed)) < math.inf:
             parts.append(f"{'about' if needed < allowed else 'at most'} {_clock(left)} left")
         return ", ".join(filter(None, parts))
 
-    def log(done: float, total: float, remark: str) -> None:
+    def log(done: float, total: float, remark: str = "") -> None:
         nonlocal printed
         text = line(done, total, remark)
         if time.monotonic() > printed + min(max(_LINE_EVERY, (printed - started) / 20), 120):
@@ -51,7 +57,7 @@ def progress(unit: str, deadline: float = math.inf) -> Iterator[Update]:
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=2
     ) as bar:
         task = bar.add_task("starting", total=None)
-        yield lambda done, total, remark: bar.update(
+        yield lambda done, total, remark="": bar.update(
             task, completed=done, total=total, description=line(done, total, remark)
         )
 

@@ -10,7 +10,7 @@ from cbmtune.cbm.config import SETTINGS
 from cbmtune.cbm.scoring import CONCEPT_AUROC, GOALS, INTERVENTION_AREA
 from cbmtune.cluster.documents import parse_yaml, validate
 from cbmtune.cluster.errors import UserError, nearest
-from cbmtune.cluster.storage import open_store
+from cbmtune.cluster.storage import open_file
 from cbmtune.datasets.dataset import BUILTIN, Dataset, open_dataset
 from cbmtune.datasets.shifts import Shift, shifted
 from cbmtune.tuning.presets import PRESETS
@@ -147,10 +147,9 @@ class Spec(_Strict):
 
 def read_yaml(source: str | Path) -> dict[str, Any]:
     """The mapping in a YAML file, local or on S3."""
-    folder, _, name = str(source).rpartition("/")
+    store, name = open_file(source)
     try:
-        content = open_store(f"{folder}/" if "/" in str(source) else ".").read(name)
-        document = parse_yaml(content.decode("utf-8-sig"), str(source))
+        document = parse_yaml(store.read(name).decode("utf-8-sig"), str(source))
     except FileNotFoundError:
         raise UserError(f"There is no file '{source}'. Give a YAML file, or key=value.") from None
     except UnicodeDecodeError:

@@ -15,6 +15,7 @@ from cbmtune.tuning.results import Publisher
 from cbmtune.tuning.search import Search
 from cbmtune.tuning.summary import status
 from cbmtune.tuning.tasks import Share
+from cbmtune.tuning.text import counted
 
 _PUBLISH_EVERY, _PUBLISH_SHARE = 10.0, 0.05
 _BOARD_EVERY = 60.0
@@ -23,9 +24,10 @@ _BOARD_EVERY = 60.0
 
 def announce(search: Search, dataset: Dataset, cluster: Cluster) -> None:
     run, done = search.run, len(search.standings.all) - len(search.standings.open)
+    subjects = counted(len(dataset), "subject")
     say(
         f"{'Resuming' if search.standings.fits else 'Starting'} {run.spec.out}: {search.left} "
-        f"{'more ' if done else ''}configurations, {run.folds} folds of {len(dataset)} subjects, "
+        f"{'more ' if done else ''}configurations, {counted(run.folds, 'fold')} of {subjects}, "
         f"on {Share(cluster.cpus, cluster.gpus)} in {run.precision}."
     )
     if dataset.left_out:
@@ -51,7 +53,7 @@ def watch(search: Search, publisher: Publisher, held: Lease) -> None:
             # No task is handed out meanwhile, so a slow publication waits longer for the next.
             due = now + max(_PUBLISH_EVERY, (time.monotonic() - now) / _PUBLISH_SHARE)
 
-    with progress("configurations", search.deadline) as update:
+    with progress("configurations", search.deadline, not search.run.finalists) as update:
         try:
             run_trials(search, tick)
         except StorageError:
@@ -86,7 +88,7 @@ def _show(search: Search, update: Update) -> None:
     standings, metric = search.standings, search.run.spec.metric
     partly = sum(len(s.fits) for s in standings.open.values()) / search.run.folds
     ended = len(standings.all) - len(standings.open)
-    remarks = [f"{len(standings.fits)} fit{'s' * (len(standings.fits) != 1)}"]
+    remarks = [counted(len(standings.fits), "fit")]
     remarks += [f"{n} {kind}" for kind in ("pruned", "failed") if (n := standings.count(kind))]
     if standings.leaders:
         leader = standings.leaders[0]

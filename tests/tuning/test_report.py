@@ -196,7 +196,7 @@ def test_the_driver_can_write_the_report_without_torch(local, make_data):
     file.write_text(json.dumps(stored | {"id": "another"}))
     assert "not been computed" in read_page(local.out)["interventions"]
 
-    with pytest.raises(cbmtune.UserError, match="--study is the folder"):
+    with pytest.raises(cbmtune.UserError, match="is a folder"):
         cbmtune.report(local.out, study=local.out)
 
 

@@ -2,19 +2,14 @@
 
 import re
 import shlex
-import sys
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from cbmtune.cluster.errors import UserError
-
-_LOG_EVERY_SECONDS = 10
 
 
 @click.command("import", short_help="Make a data set from a table and its images.")
@@ -87,13 +82,14 @@ def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
     text. Every match is a view.
     """
     from cbmtune.datasets.api import import_data
+    from cbmtune.tuning.progress import progress
 
     source, folder = _source(sources)
     flags["columns"] = _column_rules(flags)
     flags |= {name: ",".join(flags[name]) or None for name in ("concepts", "keep")}
     options = {name: value for name, value in flags.items() if value not in (None, (), {})}
-    with _progress() as progress:
-        imported = import_data(source, folder, out=out, progress=progress, **options)
+    with progress("subjects") as update:
+        imported = import_data(source, folder, out=out, progress=update, **options)
     click.echo(str(imported))
     data = shlex.quote(out)
     click.echo(f"\nSee the images:  cbm-tune inspect {data}")
@@ -174,25 +170,3 @@ def _column_rules(flags: dict[str, Any]) -> dict[str, dict[str, Any]]:
         for column in filter(None, ",".join(flags.pop(kind)).split(",")):
             rules[column]["kind"] = kind
     return dict(rules)
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, and a line now and then in a log."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task("Importing", total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total)
-        return
-    last = time.monotonic()
-
-    def log(done: int, total: int) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _LOG_EVERY_SECONDS:
-            last = time.monotonic()
-            click.echo(f"Imported {done:,} of {total:,} subjects", err=True)
-
-    yield log

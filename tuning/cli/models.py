@@ -85,13 +85,13 @@ def predict_command(
 
     from cbmtune.cbm.tables import to_csv
     from cbmtune.cluster.paths import resolve_output
-    from cbmtune.cluster.storage import open_store
+    from cbmtune.cluster.storage import open_file
     from cbmtune.tuning.cli.display import describe_answer
 
     if data and out:
+        folder, name = open_file(resolve_output(out))
         rows = predict_data(ready, data, split, corrections)
-        folder, _, name = resolve_output(out).rpartition("/")
-        open_store(f"{folder}/").write(name, to_csv(rows, list(rows[0])))
+        folder.write(name, to_csv(rows, list(rows[0])))
         click.echo(f"Predictions for {len(rows)} subjects are in {folder}/{name}")
     else:
         answer = predict(ready, images, corrections, masks)

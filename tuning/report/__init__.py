@@ -7,7 +7,7 @@ therefore imports neither torch nor a plotting stack.
 from pathlib import Path
 
 from cbmtune.cluster.errors import StorageError, UserError
-from cbmtune.cluster.storage import Store, open_store
+from cbmtune.cluster.storage import open_file, open_store
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.report import correcting
 from cbmtune.tuning.report.blocks import Table
@@ -43,8 +43,8 @@ def report(
     and LaTeX, and `study` a file for optuna-dashboard. `interventions` computes missing curves.
     """
     stored = read_run(run)
-    store, name = (stored.store, REPORT) if out is None else _file("--out", out, REPORT)
-    journal = None if study is None else _file("--study", study, "study.log")
+    store, name = (stored.store, REPORT) if out is None else open_file(out)
+    journal = None if study is None else open_file(study)
     folder = None if tables is None else open_store(tables)
     if not stored.store.exists(SUMMARY):
         raise UserError(f"{stored.store.uri} has no results yet. Try again once its sweep runs.")
@@ -65,11 +65,3 @@ def report(
     except StorageError as error:
         raise StorageError(f"{error} Or write the page elsewhere, with --out FILE.") from None
     return f"{store.uri}/{name}"
-
-
-def _file(option: str, location: str | Path, example: str) -> tuple[Store, str]:
-    uri = open_store(location).uri
-    folder, _, name = uri.rpartition("/")
-    if str(location).endswith("/") or Path(uri).is_dir() or folder == "s3:/":
-        raise UserError(f"{option} is the folder {uri}. Give a file, such as {uri}/{example}.")
-    return open_store(f"{folder}/"), name

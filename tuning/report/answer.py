@@ -10,8 +10,9 @@ from cbmtune.cbm.scoring import CONCEPT_AUROC, GOALS
 from cbmtune.tuning.report import correcting, plots
 from cbmtune.tuning.report.blocks import Block, Figure, Figures, Points, Section, Text
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import capital, counted, metric_name, name_of
+from cbmtune.tuning.report.words import capital, metric_name, name_of
 from cbmtune.tuning.standings import Standing
+from cbmtune.tuning.text import counted
 
 _MEANINGS = {
     "auroc": "Given one subject {one} and one without, the model gives the first the higher "

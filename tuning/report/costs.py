@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from cbmtune.tuning.report.blocks import Block, Cell, Number, Section, Table, Text, share
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import counted, duration, name_of
+from cbmtune.tuning.report.words import duration, name_of
 from cbmtune.tuning.standings import Standings
+from cbmtune.tuning.text import counted
 
 
 def failures(source: Source) -> Section:

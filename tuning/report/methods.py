@@ -9,10 +9,11 @@ from cbmtune.tuning.correction import ROUNDS
 from cbmtune.tuning.report.blocks import Block, Cell, Section, Table, Text
 from cbmtune.tuning.report.searching import objective_text
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import counted, listing, metric_name, name_of, value_text
+from cbmtune.tuning.report.words import listing, metric_name, name_of, value_text
 from cbmtune.tuning.results import settings_of
 from cbmtune.tuning.space import Choice, Dimension
 from cbmtune.tuning.standings import STATUSES
+from cbmtune.tuning.text import counted
 
 _SAMPLERS = {
     "tpe": "Optuna's tree-structured Parzen estimator",

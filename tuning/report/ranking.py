@@ -21,9 +21,10 @@ from cbmtune.tuning.report.blocks import (
 )
 from cbmtune.tuning.report.searching import objective_text, tip
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import counted, listing, metric_name, name_of, p_text, signed_text
+from cbmtune.tuning.report.words import listing, metric_name, name_of, p_text, signed_text
 from cbmtune.tuning.standings import Standing
 from cbmtune.tuning.summary import Comparison
+from cbmtune.tuning.text import counted
 
 _SPREAD = "Mean ± standard deviation over the folds: a spread, not an interval."
 

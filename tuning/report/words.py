@@ -40,10 +40,6 @@ def p_text(p: float) -> str:
     return "< 0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
 def listing(items: Iterable[str], last: str = "and") -> str:
     *others, final = list(items) or [""]
     return f"{', '.join(others)} {last} {final}" if others else final
