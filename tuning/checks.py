@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cbmtune.cbm.config import Config, digest
-from cbmtune.cbm.hardware import Precision, has_gpu
+from cbmtune.cbm.hardware import Precision, has_gpu, native_precision
 from cbmtune.cbm.metrics import Array
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.pretrained import CLIP, Pretrained, find_clip, find_pretrained
@@ -27,13 +27,15 @@ class Checked:
     spec: Spec
     dataset: Dataset
     first: Config
+    precision: Precision
+    """Like `first`, what a cluster of this machine alone would use."""
     folds: Folds
     weights: dict[str, Pretrained]
 
     def start(self, cluster: Cluster, precision: Precision) -> Run:
         """Fix the rest from the hardware, and store the run."""
         spec, dataset = self.spec, self.dataset
-        defaults = defaults_for(spec, dataset, cluster.cpus, _gpus(spec, cluster.gpus))
+        defaults = defaults_for(spec, dataset, cluster.cpus, _gpus(spec, cluster.gpus), precision)
         weights = _weights(spec, defaults, dataset, self.weights)
         run = Run(
             spec=spec,
@@ -52,7 +54,9 @@ class Checked:
 
 
 def check(spec: Spec, dataset: Dataset) -> Checked:
-    defaults = defaults_for(spec, dataset, os.cpu_count() or 1, _gpus(spec, has_gpu()))
+    gpus = _gpus(spec, has_gpu())
+    precision = native_precision(gpus) if spec.precision == "auto" else spec.precision
+    defaults = defaults_for(spec, dataset, os.cpu_count() or 1, gpus, precision)
     spaces = spec.spaces(defaults.space, len(dataset.schema.classes))
     if spec.sampler == "grid":
         named_points(spaces)
@@ -64,7 +68,7 @@ def check(spec: Spec, dataset: Dataset) -> Checked:
         inner = folds.inner(dataset, fold, spec.folds or USUAL_FOLDS, spec.seed)
         _require_defined(spec.metric, dataset, inner.validation)
     first = Config.model_validate(next(next(iter(spaces.values())).points()))
-    return Checked(spec, dataset, first, folds, weights)
+    return Checked(spec, dataset, first, precision, folds, weights)
 
 
 def _gpus(spec: Spec, present: int) -> bool:

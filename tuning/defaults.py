@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cbmtune.cbm.hardware import Precision
 from cbmtune.cbm.pretrained import TINY
 from cbmtune.cbm.recipes import Value
 from cbmtune.datasets.dataset import Dataset
@@ -17,7 +18,7 @@ _TINY_SIDE = 16
 _VIEWS_PER_CPU = 5000
 """Beyond this many, CPUs encode at 128 px, which is three times as quick."""
 _PIXELS_PER_CPU = 4000 * 112**2
-"""What the strong encoder may be given to read: about three minutes' work."""
+"""What the strong encoder may be given to read: a few minutes' work."""
 _FINETUNES_FROM = 1000
 """With fewer subjects, training the encoder seldom repays its time."""
 _READS_CLASSES = ("balanced_accuracy", "macro_f1")
@@ -43,7 +44,9 @@ class Defaults:
     """Each of these, like each finalist, is a change to one of the best configurations."""
 
 
-def defaults_for(spec: Spec, dataset: Dataset, cpus: int, gpus: bool) -> Defaults:
+def defaults_for(
+    spec: Spec, dataset: Dataset, cpus: int, gpus: bool, precision: Precision
+) -> Defaults:
     """A grid runs exactly the user's points, so it takes only what every model needs."""
     views, side = int(dataset.offsets[-1]), dataset.preparation.size
     tiny, cpus = side <= _TINY_SIDE, max(cpus, 1)
@@ -62,7 +65,8 @@ def defaults_for(spec: Spec, dataset: Dataset, cpus: int, gpus: bool) -> Default
     count = spec.finalists
     if count is None:
         count = 2 if free and len(dataset) >= _FINETUNES_FROM and (gpus or spec.hours) else 0
-    trained = _FINALIST | ({"encoder": _QUICK, "size": 224 if gpus else 96} if free else {})
+    size = 224 if gpus else 128 if precision == "bfloat16" else 96
+    trained = _FINALIST | ({"encoder": _QUICK, "size": size} if free else {})
     finalists = [
         {name: value for name, value in (trained | own).items() if name not in spec.space}
         for own in (_FINALISTS * count)[:count]

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from cbmtune.cluster.connect import Cluster
-from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.boards import write_board, write_columns
 from cbmtune.tuning.grid import Grid
 from cbmtune.tuning.hardware import Allocation
@@ -86,7 +86,7 @@ class Search:
 
     def finished(self, task: Task, outcome: Outcome, cluster: Cluster) -> None:
         if outcome.fatal:
-            raise StorageError(outcome.fatal)
+            raise UserError(outcome.fatal)
         self.allocation.measured(outcome.gpu_memory, cluster, self.left * self._tasks_each)
         keys = [order.key for order in task.orders]
         fits = self.ledger.fits(keys)

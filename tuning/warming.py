@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pydantic import BaseModel
 
 from cbmtune.cbm.config import Config
-from cbmtune.cbm.hardware import Precision, has_gpu, native_precision
+from cbmtune.cbm.hardware import Precision, has_gpu
 from cbmtune.cbm.pretrained import TINY, Pretrained
 from cbmtune.cluster.node import PACKAGE
 from cbmtune.datasets.dataset import open_dataset
@@ -35,12 +35,11 @@ def warm_cache(checked: Checked) -> Iterator[None]:
     if os.environ.get("RAY_ADDRESS") or config.encoder == TINY:
         yield
         return
-    precision = native_precision(False) if spec.precision == "auto" else spec.precision
     job = _Job(
         data=spec.data,
         config=config,
         pretrained=checked.weights[config.encoder],
-        precision=precision,
+        precision=checked.precision,
     )
     program = (
         f"import sys; sys.path.append({str(PACKAGE.parent)!r}); import {__name__} as m; m.main()"

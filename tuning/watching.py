@@ -56,7 +56,7 @@ def watch(search: Search, publisher: Publisher, held: Lease) -> None:
     with progress("configurations", search.deadline, not search.run.finalists) as update:
         try:
             run_trials(search, tick)
-        except StorageError:
+        except StorageError:  # Nothing more can be written.
             raise
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt | SystemExit):  # Ray turns SIGTERM into that.

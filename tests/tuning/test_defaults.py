@@ -26,7 +26,7 @@ def photographs(subjects):
 
 def test_features_cost_less_as_data_grows_unless_there_is_a_gpu():
     def features(subjects, gpus=False, **spec):
-        space = defaults_for(Spec(**spec), photographs(subjects), 2, gpus).space
+        space = defaults_for(Spec(**spec), photographs(subjects), 2, gpus, "float32").space
         return space["encoder"][:3], space["size"], "zoom" in space
 
     assert [features(n)[:2] for n in (200, 1000, 9000)] == [("vit", 224), ("vit", 112), ("res", 96)]
@@ -36,10 +36,19 @@ def test_features_cost_less_as_data_grows_unless_there_is_a_gpu():
 
 def test_finalists_need_enough_subjects_and_a_gpu_or_a_time_limit():
     def finalists(subjects, gpus, **spec):
-        return len(defaults_for(Spec(**spec), photographs(subjects), 2, gpus).finalists)
+        return len(defaults_for(Spec(**spec), photographs(subjects), 2, gpus, "float32").finalists)
 
     assert finalists(5000, True) == finalists(5000, False, hours=1) == 2
     assert finalists(5000, False) == finalists(300, True) == finalists(5000, True, finalists=0) == 0
+
+
+@pytest.mark.parametrize(
+    ("gpus", "precision", "size"),
+    [(True, "float32", 224), (False, "bfloat16", 128), (False, "float32", 96)],
+)
+def test_finalists_read_larger_views_on_quicker_hardware(gpus, precision, size):
+    finalists = defaults_for(Spec(hours=1), photographs(5000), 2, gpus, precision).finalists
+    assert {finalist["size"] for finalist in finalists} == {size}
 
 
 def test_a_finalist_out_of_time_counts_and_then_goes_on(local, tmp_path, monkeypatch):

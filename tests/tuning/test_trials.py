@@ -39,7 +39,7 @@ def test_a_job_with_its_data_and_results_on_s3(head, s3_uri, make_data, tmp_path
     places = f"data={s3_uri}/data", f"out={s3_uri}/run"
     done = head.submit("--", "python", "tuning/sweep.py", *places, *QUICK)
     assert f"The results are in {s3_uri}/run" in done.stdout
-    assert cbmtune.status(f"{s3_uri}/run").summary.counts["complete"] == 3
+    assert cbmtune.status(f"{s3_uri}/run").summary.counts["complete"] == 3 + 2  # References.
     cbmtune.train(f"{s3_uri}/run", f"{s3_uri}/model", model="coop", lr=1e-2, epochs=30)
     assert cbmtune.predict(f"{s3_uri}/model", [tmp_path / "=0.png"]).label == "no"
 

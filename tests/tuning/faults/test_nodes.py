@@ -68,8 +68,12 @@ def test_a_late_node_that_cannot_see_out_and_resources_that_no_node_has_end_the_
     grid.advance(driver, 25)
     add_node(address, disks={shared: "1m"})
     assert f"Error: out is the folder {grid.out}, which node " in driver.ends(1)
-    counts = cbmtune.status(grid.out).summary.counts
-    assert (counts["fits"], counts["failed"]) == (1, 0)
+    summary = cbmtune.status(grid.out).summary
+    assert (summary.state, summary.counts["fits"], summary.counts["failed"]) == (
+        "interrupted",
+        1,
+        0,
+    )
 
     # The two nodes have enough between them, but a trial runs on one.
     output = grid.start("resources.cpus=2", patience={"tuning.shortage": 1}).ends(1)
