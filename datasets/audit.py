@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from cbmtune.datasets.cohort import Finding, finding
-from cbmtune.datasets.folds import classes_by_group, straddling
+from cbmtune.datasets.folds import USUAL_FOLDS, classes_by_group, straddling
 from cbmtune.datasets.manifest import is_sealed
 from cbmtune.datasets.schema import Concept, Frozen, Schema
 from cbmtune.datasets.shards import Index
 from cbmtune.datasets.words import some
 
-USUAL_FOLDS = 5
 _GIVES_AWAY = 0.95
 _FEWEST_TO_JUDGE = 20
 

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset, open_dataset
 
+USUAL_FOLDS = 5
 # StratifiedGroupKFold spends a fraction of a millisecond on each group and fold. Beyond this many
 # groups, dealing them out by their rarest class balances as well and takes no time.
 _MANY_GROUPS = 2000
-_VALIDATION = ("val", "valid", "validation", "dev")
 _ENOUGH_TO_VALIDATE = 500
 """A validation split of fewer subjects is too noisy to take the place of folds."""
 
@@ -61,10 +61,9 @@ class Folds:
 
 def given_validation(dataset: Dataset) -> Folds | None:
     """A large validation split as the only fold. Whoever shares a group with it cannot train."""
-    name = next((name for name in dataset.split_names if name in _VALIDATION), None)
-    if name is None or dataset.given_folds is not None:
+    if "val" not in dataset.split_names or dataset.given_folds is not None:
         return None
-    held = np.isin(dataset.ids, open_dataset(dataset.uri, name).ids)
+    held = np.isin(dataset.ids, open_dataset(dataset.uri, "val").ids)
     if not _ENOUGH_TO_VALIDATE <= held.sum() <= len(dataset) / 2:
         return None
     related = np.isin(dataset.groups, dataset.groups[held]) & ~held

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cbmtune.datasets.cohort import Cohort, Subject, join_groups
-from cbmtune.datasets.manifest import (
-    is_sealed,
-)
+from cbmtune.datasets.manifest import is_sealed
 from cbmtune.datasets.shards import Index
 
 

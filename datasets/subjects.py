@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.cells import Cells, Members
 from cbmtune.datasets.classes import found_classes, named_classes
-from cbmtune.datasets.cohort import Cohort, Finding, Subject, finding
+from cbmtune.datasets.cohort import Cohort, Finding, Subject, finding, join_groups
 from cbmtune.datasets.concepts import Encoded, encode_column
 from cbmtune.datasets.extras import kept_columns
 from cbmtune.datasets.matching import match_files
@@ -49,7 +49,8 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
         cells = Cells.read(table, recipe.group, recipe, members)
         groups = [cells.spelling[word] for word in required(cells, cells.agreed(), "group")]
     else:
-        findings += _ungrouped(table, recipe, members)
+        firsts, found = _patients(table, recipe, members)
+        groups, findings = [groups[first] for first in firsts], findings + found
     if recipe.fold:
         folds = given_folds(Cells.read(table, recipe.fold, recipe, members), splits)
     subjects = [
@@ -157,17 +158,26 @@ def _splits(table: Table, recipe: Recipe, members: Members) -> list[str]:
     return ["train"] * len(members)
 
 
-def _ungrouped(table: Table, recipe: Recipe, members: Members) -> list[Finding]:
+def _patients(table: Table, recipe: Recipe, members: Members) -> tuple[list[int], list[Finding]]:
+    """Each subject's group by the columns that seem to name patients, as its first subject.
+
+    Their values may identify people, and the user has not asked for them, so none is kept.
+    """
+    roles = [recipe.label, recipe.fold, recipe.split, *recipe.concepts]
+    names = {fold(name): name for name in filter(PATIENT_COLUMN.fullmatch, table.columns)}
+    ties: list[set[tuple[str, str]]] = [set() for _ in members]
     cases = []
-    for name in {
-        fold(name): name for name in filter(PATIENT_COLUMN.fullmatch, table.columns)
-    }.values():
+    for name in (names[key] for key in sorted(names.keys() - map(fold, filter(None, roles)))):
         words = Cells.read(table, name, recipe, members).words
-        subjects = Counter(filter(None, (words[rows[0]] for rows in members)))
-        if repeated := sum(count > 1 for count in subjects.values()):
+        own = [{word for row in rows if (word := words[row])} for rows in members]
+        subjects = Counter(word for each in own for word in each)
+        repeated = sum(count > 1 for count in subjects.values())
+        if repeated and len(subjects) > 2:  # Two values tell cases from controls.
             cases.append(f"{name}: {repeated:,} values belong to several subjects")
-    summary = "Columns that seem to name patients, who will straddle folds without --group"
-    return finding("ungrouped", summary, cases)
+            for tied, each in zip(ties, own, strict=True):
+                tied.update((name, word) for word in each)
+    summary = "Columns taken to name patients, whose subjects stay together; --group overrides that"
+    return join_groups(ties).tolist(), finding("grouped", summary, cases)
 
 
 def _oddities(labels: Cells, encoded: Sequence[Encoded]) -> list[Finding]:

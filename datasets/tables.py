@@ -20,7 +20,7 @@ from cbmtune.datasets.rows import OpenQuote, Rows, readings
 from cbmtune.datasets.words import fold
 
 PATIENT_COLUMN = re.compile(
-    r"(patient|subject|participant|case)[ _.-]?(id|no|nr|number)?|mrn", re.I
+    r"(patient|subject|participant|case)[ _.-]*(id|no|nr|number|name|code|#)?\.?|mrn", re.I
 )
 _HEADER_WITHIN = 100
 

@@ -15,11 +15,11 @@ from cbmtune.cbm.scoring import GOALS
 from cbmtune.cluster.connect import Cluster
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.datasets.folds import Folds, given_validation, validation_sets
+from cbmtune.datasets.folds import USUAL_FOLDS, Folds, given_validation, validation_sets
 from cbmtune.tuning.defaults import Defaults, defaults_for
 from cbmtune.tuning.grid import named_points
 from cbmtune.tuning.run import Run
-from cbmtune.tuning.spec import USUAL_FOLDS, Spec
+from cbmtune.tuning.spec import Spec
 
 
 @dataclass(frozen=True)

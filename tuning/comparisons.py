@@ -70,7 +70,7 @@ class Judge:
         tries: defaultdict[str, list[Standing]] = defaultdict(list)
         for standing in sorted(self.standings.all.values(), key=lambda s: s.proposal.number):
             if standing.status != "running" and not self.run.is_finalist(standing.config):
-                tries[_name(standing)].append(standing)
+                tries[standing.name].append(standing)
         rivals = [len(own) for own in tries.values() if own[0].config.recipe.competes]
         budget = None if self.run.spec.sampler == "grid" else min(rivals, default=1)
         bests = {}
@@ -107,7 +107,7 @@ class Judge:
         test = None if standing is against else paired_test(differences, self.overlap)
         return Comparison(
             id=standing.proposal.id,
-            variant=_name(standing),
+            variant=standing.name,
             reference=not standing.config.recipe.competes,
             tried=tried,
             score=float(standing.scores(self.run.spec.metric).mean()),
@@ -126,7 +126,3 @@ class Judge:
         shares = Ledger(self.run.store).arrays(standing.keys[0], name.__eq__)[name]
         sums = np.bincount(self.group_of, shares) if self.group_of.any() else shares
         return np.asarray(scores[0] + len(sums) * (sums - sums.mean()))
-
-
-def _name(standing: Standing) -> str:
-    return standing.proposal.row or standing.config.variant

@@ -1,8 +1,6 @@
 """`interventions`: how the answer changes as concepts are corrected, for a run or for a model."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,34 +17,9 @@ from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.origins import Origin
 from cbmtune.tuning.predicting import labelled_data, loaded, look
 from cbmtune.tuning.run import read_run
-from cbmtune.tuning.summary import INTERVENTIONS, best
+from cbmtune.tuning.summary import Curve, Curves, FiledCurves, best
 
 _RANDOM_ORDERS = 10
-
-
-@dataclass(frozen=True)
-class Curve:
-    """One order. Lists have an item for each of `Curves.steps`."""
-
-    scores: list[float]
-    """The mean over the folds."""
-    area: float
-    corrected: dict[str, list[float]]
-    """For each class, its subjects whose answer was wrong and is now right."""
-    spoiled: dict[str, list[float]]
-    unchanged: dict[str, list[float]]
-
-
-@dataclass(frozen=True)
-class Curves:
-    metric: str
-    steps: list[int]
-    """How many concepts have been corrected."""
-    orders: dict[str, Curve]
-
-    def filed(self, id: str) -> str:
-        """As a run keeps those of the configuration with this id."""
-        return json.dumps({"id": id, "curves": asdict(self)})
 
 
 def interventions(
@@ -87,7 +60,7 @@ def interventions(
 def store_curves(origin: Origin, inputs: Inputs) -> None:
     """Keep a configuration's curves in its run, for the report."""
     curves = _curves(origin.dataset, _out_of_fold(origin, inputs), "auroc", 0.0, (1, 1, 1))
-    origin.run.store.write(INTERVENTIONS, curves.filed(origin.standing.proposal.id).encode())
+    FiledCurves(id=origin.standing.proposal.id, curves=curves).save(origin.run.store)
 
 
 def _curves(

@@ -66,7 +66,7 @@ def defaults_for(
     if count is None:
         count = 2 if free and len(dataset) >= _FINETUNES_FROM and (gpus or spec.hours) else 0
     size = 224 if gpus else 128 if precision == "bfloat16" else 96
-    trained = _FINALIST | ({"encoder": _QUICK, "size": size} if free else {})
+    trained = {**_FINALIST, "encoder": _QUICK, "size": size} if free else _FINALIST
     finalists = [
         {name: value for name, value in (trained | own).items() if name not in spec.space}
         for own in (_FINALISTS * count)[:count]

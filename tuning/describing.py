@@ -114,6 +114,7 @@ def _leaderboard(everyone: list[dict[str, str]], rows: list[dict[str, str]], met
     ]
     telling = sorted(searched, key=lambda name: -len({row[name] for row in rows} - {""}))
     names = [*(n for n in searched if n in telling[:_SETTINGS_SHOWN] or n == "finetune"), "epochs"]
+    spread = " ± sd" * any(row[f"{metric}_sd"] for row in rows)
     body = [
         [
             *(row["rank"] or "ref", row["id"], row["variant"], score_text(row["objective"])),
@@ -124,7 +125,7 @@ def _leaderboard(everyone: list[dict[str, str]], rows: list[dict[str, str]], met
         for row in rows
     ]
     return text_table(
-        [["", "id", "variant", "objective", f"{metric} ± sd", "concepts", *names], *body]
+        [["", "id", "variant", "objective", metric + spread, "concepts", *names], *body]
     )
 
 

@@ -14,13 +14,12 @@ from cbmtune.cbm.scoring import GOALS
 from cbmtune.cluster.connect import Cluster
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.datasets.folds import Folds
+from cbmtune.datasets.folds import USUAL_FOLDS, Folds
 from cbmtune.tuning import kept
 from cbmtune.tuning.correction import Estimate, fold_counts, resampled
 from cbmtune.tuning.ledger import Ledger
 from cbmtune.tuning.run import Run
 from cbmtune.tuning.search import Search
-from cbmtune.tuning.spec import USUAL_FOLDS
 from cbmtune.tuning.summary import Nested
 from cbmtune.tuning.tasks import Outcome, Task
 

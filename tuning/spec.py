@@ -19,8 +19,6 @@ from cbmtune.tuning.space import Space, parse_dimension
 MAY_CHANGE = {"data", "out", "trials", "hours", "resources"}
 """On resuming. The data may move, but its fingerprint must stay."""
 
-USUAL_FOLDS = 5
-
 
 def _known_metric(name: str) -> str:
     if name not in GOALS:

@@ -37,6 +37,11 @@ class Standing:
     def config(self) -> Config:
         return self.proposal.config
 
+    @property
+    def name(self) -> str:
+        """Its row's, or else its variant's."""
+        return self.proposal.row or self.config.variant
+
     @cached_property
     def status(self) -> Status:
         if self.cause:

@@ -102,6 +102,39 @@ class Best(BaseModel):
 
 
 @dataclass(frozen=True)
+class Curve:
+    """One order. Lists have an item for each of `Curves.steps`."""
+
+    scores: list[float]
+    """The mean over the folds."""
+    area: float
+    corrected: dict[str, list[float]]
+    """For each class, its subjects whose answer was wrong and is now right."""
+    spoiled: dict[str, list[float]]
+    unchanged: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Curves:
+    metric: str
+    steps: list[int]
+    """How many concepts have been corrected."""
+    orders: dict[str, Curve]
+
+
+class FiledCurves(BaseModel):
+    """The curves that a run keeps, of the configuration with this id."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    id: str
+    curves: Curves
+
+    def save(self, store: Store) -> None:
+        store.write(INTERVENTIONS, self.model_dump_json().encode())
+
+
+@dataclass(frozen=True)
 class Results:
     out: str
     summary: Summary

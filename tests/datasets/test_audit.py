@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from PIL import Image
 
 from cbmtune.datasets.api import inspect
@@ -60,7 +61,6 @@ def test_doubtful_concepts_are_reported_and_kept(study):
         score=np.arange(30) % 2 + random.random(30) / 2,
         noise=random.random(30),
         tick=["yes", "", ""] * 10,
-        patient_id=np.arange(30) // 2,
     )
     found = study.findings(concepts=["edge", "grade", "score", "noise", "tick"])
     assert found["spellings"] == (
@@ -70,8 +70,22 @@ def test_doubtful_concepts_are_reported_and_kept(study):
     assert [case.split()[0] for case in found["gives-label-away"]] == ["grade", "score"]
     assert found["rare-concepts"] == ("edge: smoth (1)", "tick: no (0)")
     assert "--blank absent" in found["doubtful-concepts"][0]
-    assert found["ungrouped"] == ("patient_id: 15 values belong to several subjects",)
-    assert "ungrouped" not in study.findings(group="patient_id")
+
+
+@pytest.mark.parametrize("column", ["patient_id", "Patient No.", "MRN", "Patient name"])
+def test_a_column_that_names_patients_groups_them_unasked_and_is_not_stored(study, column):
+    study.columns(**{column: ["Ann", "Bob", "ann ", "", "", "Cy", "Cy"]})
+    assert study.load().groups.tolist() == ["1", "2", "1", "4", "5", "6", "6"]
+    assert study.findings()["grouped"] == (f"{column}: 2 values belong to several subjects",)
+    assert len(set(study.load(group="id").groups)) == 7
+    assert "grouped" not in study.findings(group="id")
+
+
+def test_groups_follow_every_such_column_but_no_label_and_no_flag(study):
+    study.columns(patient=list("aabcde"), case=list("uvvwxy"), subject=list("010101"))
+    assert study.load().groups.tolist() == ["1", "1", "1", "4", "5", "6"]
+    study.columns(case=list("abcabc"))
+    assert len(set(study.load(label="case").groups)) == 6
 
 
 def test_cells_cannot_steer_the_terminal(study):

@@ -9,9 +9,9 @@ from cbmtune.tuning.text import score_text, text_table
 
 if TYPE_CHECKING:
     from cbmtune.tuning.correction import Estimate
-    from cbmtune.tuning.curves import Curves
     from cbmtune.tuning.evaluating import Evaluation, Scores
     from cbmtune.tuning.predicting import Answer
+    from cbmtune.tuning.summary import Curves
 
 
 def describe_answer(answer: "Answer") -> str:

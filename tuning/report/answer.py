@@ -10,7 +10,7 @@ from cbmtune.cbm.scoring import CONCEPT_AUROC, GOALS
 from cbmtune.tuning.report import correcting, plots
 from cbmtune.tuning.report.blocks import Block, Figure, Figures, Points, Section, Text
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import capital, metric_name, name_of
+from cbmtune.tuning.report.words import capital, metric_name
 from cbmtune.tuning.standings import Standing
 from cbmtune.tuning.text import counted
 
@@ -49,7 +49,7 @@ def _without_winner(source: Source) -> Iterator[Block]:
     yield Text(why, style="lead")
     if complete:
         yield Text(
-            f"The best reference, {name_of(complete[0])}, has a fold mean {metric_name(metric)} "
+            f"The best reference, {complete[0].name}, has a fold mean {metric_name(metric)} "
             f"of {complete[0].scores(metric).mean():.3f}, which is not corrected for selection."
         )
 
@@ -147,7 +147,7 @@ def _points(source: Source, winner: Standing, raw: float) -> Iterator[tuple[str,
     side = "side" in winner.config.recipe.reads or winner.config.recipe.parts == "residual"
     yield (
         "The model",
-        f"{name_of(winner)} did best of {counted(count, 'configuration')}. It reads "
+        f"{winner.name} did best of {counted(count, 'configuration')}. It reads "
         f"{findings or 'findings'} (concepts) from the images{outlines}, and decides from "
         + ("those and from a side channel that no one can check." if side else "those."),
     )
@@ -181,7 +181,7 @@ def _points(source: Source, winner: Standing, raw: float) -> Iterator[tuple[str,
     if box := next((s for s in boxes if not s.config.recipe.has_concepts), None):
         yield (
             "Against a black box",
-            f"{name_of(box)}, which shows no findings, scored {box.scores(metric).mean():.3f} on "
+            f"{box.name}, which shows no findings, scored {box.scores(metric).mean():.3f} on "
             f"the folds where the winner scored {raw:.3f}. The winner may have had more tries.",
         )
     if tied := set(summary.tied) - {winner.proposal.id}:

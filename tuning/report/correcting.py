@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.tuning.report import plots
@@ -22,7 +22,7 @@ from cbmtune.tuning.report.blocks import (
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import metric_name
 from cbmtune.tuning.search import read_standings
-from cbmtune.tuning.summary import INTERVENTIONS
+from cbmtune.tuning.summary import INTERVENTIONS, Curves, FiledCurves
 
 _ORDERS = {
     "random": "at random",
@@ -33,28 +33,12 @@ _ORDERS = {
 }
 
 
-class _Curve(BaseModel):
-    scores: list[float]
-    corrected: dict[str, list[float]]
-    spoiled: dict[str, list[float]]
-    unchanged: dict[str, list[float]]
-
-
-class _Curves(BaseModel):
-    metric: str
-    steps: list[int]
-    orders: dict[str, _Curve]
-
-
-class _File(BaseModel):
-    id: str
-    curves: _Curves
-
-
-def read_curves(source: Source) -> _Curves | None:
+def read_curves(source: Source) -> Curves | None:
     """The stored curves, if they are this winner's."""
     try:
-        file = _File.model_validate_json(source.curves or source.run.store.read(INTERVENTIONS))
+        file = source.curves or FiledCurves.model_validate_json(
+            source.run.store.read(INTERVENTIONS)
+        )
     except (FileNotFoundError, ValidationError):
         return None
     return file.curves if source.winner and file.id == source.winner.proposal.id else None
@@ -73,10 +57,10 @@ def with_curves(source: Source, trust: bool) -> Source:
         return replace(source, trouble=str(error))
     if [leader.proposal.id for leader in read_standings(run).leaders[:1]] != [id_]:
         return replace(source, trouble="Another configuration took the lead meanwhile.")
-    content = curves.filed(id_)
+    filed = FiledCurves(id=id_, curves=curves)
     with suppress(StorageError):
-        run.store.write(INTERVENTIONS, content.encode())
-    return replace(source, curves=content)
+        filed.save(run.store)
+    return replace(source, curves=filed)
 
 
 def section(source: Source) -> Section:
@@ -95,7 +79,7 @@ def _blocks(source: Source) -> Iterator[Block]:
         yield Text(why, source.command("report"), "note")
 
 
-def _drawn(curves: _Curves) -> Iterator[Block]:
+def _drawn(curves: Curves) -> Iterator[Block]:
     yield Text(
         "A person can correct the findings, and the model then answers again. Here the recorded "
         "values play that person. The curves use the winner's out-of-fold predictions, so they "

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from cbmtune.tuning.report.blocks import Block, Cell, Number, Section, Table, Text, share
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import duration, name_of
+from cbmtune.tuning.report.words import duration
 from cbmtune.tuning.standings import Standings
 from cbmtune.tuning.text import counted
 
@@ -15,7 +15,7 @@ def failures(source: Source) -> Section:
     if not failed:
         return Section("failures", "Failures", [Text("No configuration has failed.")])
     rows: list[dict[str, Cell]] = [
-        {"id": s.proposal.id, "model": name_of(s), "cause": s.cause} for s in failed
+        {"id": s.proposal.id, "model": s.name, "cause": s.cause} for s in failed
     ]
     told = Text(
         f"{len(failed):,} of {counted(len(source.ranked), 'configuration')} failed. One failed "

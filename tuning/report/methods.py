@@ -9,7 +9,7 @@ from cbmtune.tuning.correction import ROUNDS
 from cbmtune.tuning.report.blocks import Block, Cell, Section, Table, Text
 from cbmtune.tuning.report.searching import objective_text
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import listing, metric_name, name_of, value_text
+from cbmtune.tuning.report.words import listing, metric_name, value_text
 from cbmtune.tuning.results import settings_of
 from cbmtune.tuning.space import Choice, Dimension
 from cbmtune.tuning.standings import STATUSES
@@ -115,7 +115,7 @@ def _result(source: Source) -> Iterator[str]:
     summary, name = source.summary, metric_name(source.summary.metric)
     if not (winner := source.winner):
         return
-    yield f"The selected configuration was {name_of(winner)} ({_pairs(settings_of(winner))})."
+    yield f"The selected configuration was {winner.name} ({_pairs(settings_of(winner))})."
     if len(winner.listed) > 1:
         counts = listing(map(str, winner.listed))
         yield f"Its epoch count was chosen among {counts} on the fold mean, the same for all folds."

@@ -21,7 +21,7 @@ from cbmtune.tuning.report.blocks import (
 )
 from cbmtune.tuning.report.searching import objective_text, tip
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import listing, metric_name, name_of, p_text, signed_text
+from cbmtune.tuning.report.words import listing, metric_name, p_text, signed_text
 from cbmtune.tuning.standings import Standing
 from cbmtune.tuning.summary import Comparison
 from cbmtune.tuning.text import counted
@@ -46,7 +46,7 @@ def _leaderboard(source: Source) -> Iterator[Block]:
         elif not standing.ranks or standing is source.winner:
             note = "winner" if standing.ranks else "reference"
         row: dict[str, Cell] = {"rank": place if standing.ranks else None}
-        row |= {"model": name_of(standing), **_scores(standing, (summary.metric, CONCEPT_AUROC))}
+        row |= {"model": standing.name, **_scores(standing, (summary.metric, CONCEPT_AUROC))}
         row |= {"objective": score(standing.objective), "note": note, "id": id_}
         row["epochs"] = None if standing.config.recipe.solver else standing.epoch
         rows.append(row | {name: own.get(id_) for name, own in searched if name not in VARIANT})
@@ -96,7 +96,7 @@ def _front(source: Source) -> Iterator[Block]:
     key = [(label, colour) for label, colour, _, _ in groups]
     yield Figures([figure(*pair) for pair in pairs], "", min(3, len(pairs)), key)
     rows: list[dict[str, Cell]] = [
-        {"point": point, "id": s.proposal.id, "model": name_of(s), **_scores(s, names)}
+        {"point": point, "id": s.proposal.id, "model": s.name, **_scores(s, names)}
         for point, s in enumerate(front, 1)
     ]
     yield Table("pareto-front", _SPREAD, rows)
@@ -170,13 +170,13 @@ def _all_metrics(source: Source) -> Iterator[Block]:
     best: dict[str, Standing] = {}
     for standing in source.ranked:
         if standing.status == "complete":
-            best.setdefault(name_of(standing), standing)
+            best.setdefault(standing.name, standing)
     if not best:
         yield Text("No configuration is complete.", style="note")
         return
     order = [name for name in source.run.spec.rows if name in best] or list(best)
     what = "row" if source.run.spec.rows else "variant"
-    marked = order.index(name_of(source.winner)) if source.winner else None
+    marked = order.index(source.winner.name) if source.winner else None
     corrected = tuple(name for name in SCORES if name.startswith("interven"))
     for table, names, caption in (
         (

@@ -10,7 +10,7 @@ from cbmtune.cbm.scoring import GOALS
 from cbmtune.tuning.report import plots
 from cbmtune.tuning.report.blocks import NO_WINNER, Block, Figure, Figures, Section, Text
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import metric_name, name_of, setting_name, value_text
+from cbmtune.tuning.report.words import metric_name, setting_name, value_text
 from cbmtune.tuning.space import Range
 from cbmtune.tuning.standings import Standing
 
@@ -29,7 +29,7 @@ def objective_text(source: Source) -> str:
 
 
 def tip(standing: Standing) -> str:
-    return f"{name_of(standing)} {standing.proposal.id}: objective {standing.objective:.3f}"
+    return f"{standing.name} {standing.proposal.id}: objective {standing.objective:.3f}"
 
 
 def _marks(

@@ -18,7 +18,7 @@ from cbmtune.tuning.report.blocks import Text
 from cbmtune.tuning.run import Run
 from cbmtune.tuning.searched import Searched
 from cbmtune.tuning.standings import Standing, Standings
-from cbmtune.tuning.summary import PREDICTIONS, Summary
+from cbmtune.tuning.summary import PREDICTIONS, FiledCurves, Summary
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Source:
     dataset: Dataset | None
     trouble: str = ""
     """Why the data, or else the intervention curves, could not be had."""
-    curves: str = ""
-    """Intervention curves that were just computed, in the form of their file."""
+    curves: FiledCurves | None = None
+    """Intervention curves that were just computed."""
 
     @classmethod
     def read(cls, standings: Standings, published: Summary) -> "Source":

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 
 from cbmtune.cbm.recipes import Value
-from cbmtune.tuning.standings import Standing
 
 _METRICS = {"auroc": "AUROC", "aupr": "AUPR", "f1": "F1"}
 _GREEK = {"alpha": "α", "beta": "β", "gamma": "γ", "lambda": "λ"}
@@ -16,10 +15,6 @@ def metric_name(name: str) -> str:
 
 def setting_name(name: str) -> str:
     return f"{_GREEK[name]} ({name})" if name in _GREEK else name
-
-
-def name_of(standing: Standing) -> str:
-    return standing.proposal.row or standing.config.variant
 
 
 def capital(text: str) -> str:
