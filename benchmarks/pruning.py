@@ -16,7 +16,7 @@ from workloads import WORKLOADS, recipe
 
 import cbmtune
 from cbmtune.cluster.connect import connect
-from cbmtune.tuning.pruning import RACING, Entrant, Halving, Racing, halving_for
+from cbmtune.tuning.pruning import HALVING, RACING, Halving, Racing, score_at
 from cbmtune.tuning.run import read_run
 from cbmtune.tuning.search import read_standings
 
@@ -25,14 +25,13 @@ LISTS = {"5 to 40": EPOCHS[3:], "40 only": EPOCHS[-1:]}
 RECORDINGS = {"breast": {}, "thyroid": {"size": 128}, "cells": {"size": 64, "batch": 64}}
 RULES = [
     *(Halving(keep=keep) for keep in (1 / 2, 1 / 3, 1 / 4)),
-    Halving(keep=1 / 4, band=2),
     Halving(shares=(1 / 20, 1 / 8, 3 / 8)),
     *(Racing(margin) for margin in (0.04, 0.02, 0.0)),
 ]
 
 
-def record(name: str, folder: Path) -> tuple[np.ndarray, np.ndarray]:
-    """AUROC [configurations, folds, epochs], and each configuration's learning rate."""
+def record(name: str, folder: Path) -> np.ndarray:
+    """AUROC [configurations, folds, epochs]."""
     if not (folder / name).exists():
         how = recipe(name)
         cbmtune.import_data(how.pop("table"), out=folder / name, **how)
@@ -40,21 +39,16 @@ def record(name: str, folder: Path) -> tuple[np.ndarray, np.ndarray]:
     places = {"data": folder / name, "out": folder / f"{name}-run"}
     cbmtune.sweep(WORKLOADS["heads"], **places, sampler="random", trials=64, space=space)
     standings = read_standings(read_run(places["out"])).all.values()
-    curves = [[fit.objective for fit in standing.fits] for standing in standings]
-    return np.array(curves), np.array([standing.config.lr for standing in standings])
+    return np.array([[fit.objective for fit in standing.fits] for standing in standings])
 
 
-def halve(
-    rule: Halving, curves: np.ndarray, rates: np.ndarray, listed: list[int]
-) -> tuple[float, float]:
-    reached: dict[int, list[Entrant]] = {rung: [] for rung in rule.rungs(EPOCHS[-1])}
+def halve(rule: Halving, curves: np.ndarray, listed: list[int]) -> tuple[float, float]:
+    reached: dict[int, list[float]] = {rung: [] for rung in rule.rungs(EPOCHS)}
     spent, best = 0, 0.0
-    for number, (curve, rate) in enumerate(
-        zip(curves.mean(1).tolist(), rates.tolist(), strict=True)
-    ):
+    for number, curve in enumerate(curves.mean(1).tolist()):
         means = dict(zip(EPOCHS, curve, strict=True))
         for rung, entrants in reached.items():
-            entrants.append(Entrant.at(rung, means, listed, rate))
+            entrants.append(score_at(rung, means, listed))
             if number and not rule.survives(entrants[-1], entrants):
                 spent += rung
                 break
@@ -63,7 +57,7 @@ def halve(
     return spent / EPOCHS[-1] / len(curves), best
 
 
-def race(rule: Racing, curves: np.ndarray, _: np.ndarray, listed: list[int]) -> tuple[float, float]:
+def race(rule: Racing, curves: np.ndarray, listed: list[int]) -> tuple[float, float]:
     spent, leader = 0, None
     for folds in curves[..., -len(listed) :]:
         for done in range(1, len(folds) + 1):
@@ -83,15 +77,13 @@ def main(folder: Path) -> None:
     print("|---" * (2 + len(recorded)) + "|")
     for (name, listed), rule in product(LISTS.items(), RULES):
         replay, cells = halve if isinstance(rule, Halving) else race, []
-        for curves, rates in recorded.values():
+        for curves in recorded.values():
             random, found = np.random.default_rng(0), []
-            for order in (random.permutation(len(rates)) for _ in range(200)):
-                found.append(
-                    replay(rule, curves[order][:, random.permutation(5)], rates[order], listed)
-                )
+            for order in (random.permutation(len(curves)) for _ in range(200)):
+                found.append(replay(rule, curves[order][:, random.permutation(5)], listed))
             share, best = np.mean(found, 0)
             cells.append(f"{share:.2f}, {curves.mean(1)[:, -len(listed) :].max() - best:.4f}")
-        used = " (used)" if rule in (halving_for(listed), RACING) else ""
+        used = " (used)" if rule == RACING or (rule == HALVING and rule.rungs(listed)) else ""
         print(f"| {name} | {rule}{used} |", " | ".join(cells), "|")
 
 

@@ -17,7 +17,7 @@ from cbmtune.tuning import kept
 from cbmtune.tuning.checkpoints import Checkpoints, Live
 from cbmtune.tuning.ledger import Fit, Ledger, at_once, pack
 from cbmtune.tuning.marking import Marks, mark
-from cbmtune.tuning.pruning import Entrant, halving_for
+from cbmtune.tuning.pruning import HALVING, score_at
 from cbmtune.tuning.tasks import Task
 
 
@@ -156,9 +156,8 @@ class Fitting:
 
     def _halve(self, epoch: int, owners: dict[str, list[Live]]) -> list[str]:
         """The configurations that stop at this rung."""
-        listed = self.task.epochs
         entrants = {
-            owner: Entrant.at(epoch, _fold_means(folds), listed, folds[0].order.config.lr)
+            owner: score_at(epoch, _fold_means(folds), self.task.epochs)
             for owner, folds in owners.items()
             if len(folds) == self.task.run.folds
         }
@@ -166,7 +165,7 @@ class Fitting:
         return [
             owner
             for owner, own in entrants.items()
-            if owners[owner][0].order.prunable and not halving_for(listed).survives(own, everyone)
+            if owners[owner][0].order.prunable and not HALVING.survives(own, everyone)
         ]
 
     def _enter(self, live: Live) -> None:

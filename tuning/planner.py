@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from cbmtune.cbm.config import Stage
-from cbmtune.tuning.pruning import Entrant, halving_for
+from cbmtune.tuning.pruning import HALVING, score_at
 from cbmtune.tuning.standings import LEADERS, Standing, Standings
 from cbmtune.tuning.tasks import Order, Outcome, Task
 
@@ -20,7 +20,7 @@ _ROUNDS = 4
 
 @dataclass(frozen=True)
 class _Unit:
-    """Fits that are ready and are never split: a configuration's folds, or one large fit."""
+    """Fits that are ready and are never split: a configuration's folds, or a single fit."""
 
     stage: Stage
     orders: tuple[Order, ...]
@@ -38,7 +38,7 @@ class Planner:
         self._parameters: dict[str, int] = {}
         self._limits: dict[str, int] = {}
         self._firsts: dict[str, str] = {}
-        self._reached: defaultdict[tuple[Stage, int], dict[str, Entrant]] = defaultdict(dict)
+        self._reached: defaultdict[tuple[Stage, int], dict[str, float]] = defaultdict(dict)
 
     def note(self, standing: Standing) -> None:
         """Learn of a new or a changed configuration."""
@@ -50,9 +50,9 @@ class Planner:
         ):
             config, listed = standing.config, standing.listed
             means = {epoch: float(standing.objectives(epoch).mean()) for epoch in standing.scored}
-            for rung in means.keys() & set(halving_for(listed).rungs(listed[-1])):
-                entrant = Entrant.at(rung, means, listed, config.lr)
-                self._reached[config.stages[-1], rung][standing.proposal.id] = entrant
+            for rung in means.keys() & set(HALVING.rungs(listed)):
+                score = score_at(rung, means, listed)
+                self._reached[config.stages[-1], rung][standing.proposal.id] = score
 
     def prunable(self, standing: Standing) -> bool:
         """A variant's first configuration always runs to the end, and so does a reference."""
@@ -140,10 +140,15 @@ class Planner:
         if below and (ready == due or (apart and prunable)):
             units += together("target", last)
         stage, orders = config.stages[0], first if below else last
-        if not apart:
+        races = prunable and len(standing.listed) == 1 and not (below or config.recipe.solver)
+        if not (apart or races):
             return units + together(stage, orders)
-        eager = not prunable or self.running.isdisjoint((*standing.keys, *below))
-        return units + [_Unit(stage, (order,), None, eager=eager) for order in orders]
+        idle = self.running.isdisjoint((*standing.keys, *below))
+        key = None if apart else config.stack_key(stage)
+        return units + [
+            _Unit(stage, (order,), key, standing.listed, not prunable or (idle and not place))
+            for place, order in enumerate(orders)
+        ]
 
     def _concept_epochs(self) -> tuple[int, ...]:
         """Every count that a target stage may come to ask for, in any row."""
@@ -158,11 +163,8 @@ class Planner:
         listed, leaders = self.standings.all[orders[0].owner].listed, self.standings.leaders
         folds = Counter(order.owner for order in orders)
         halves = [o.config.finetune == "none" and folds[o.owner] == self.run.folds for o in orders]
-        rungs = (
-            halving_for(listed).rungs(listed[-1])
-            if self.run.spec.prunes and orders[0].config.recipe.competes
-            else ()
-        )
+        prunes = self.run.spec.prunes and orders[0].config.recipe.competes
+        rungs = HALVING.rungs(listed) if prunes else ()
         return Task(
             self.run,
             stage,

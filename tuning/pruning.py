@@ -1,23 +1,15 @@
 """When to stop a hopeless configuration. `benchmarks/pruning.py` replays these rules."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from cbmtune.cbm.metrics import Array
 
 
-class Entrant(NamedTuple):
-    score: float
-    rate: float
-
-    @classmethod
-    def at(
-        cls, rung: int, means: Mapping[int, float], listed: Sequence[int], rate: float
-    ) -> "Entrant":
-        """Its score is the best of its fold means at the rung and at listed counts before it."""
-        return cls(max(means[epoch] for epoch in (rung, *listed) if epoch <= rung), rate)
+def score_at(rung: int, means: Mapping[int, float], listed: Sequence[int]) -> float:
+    """The best of a configuration's fold means at the rung and at listed counts before it."""
+    return max(means[epoch] for epoch in (rung, *listed) if epoch <= rung)
 
 
 @dataclass(frozen=True)
@@ -27,17 +19,15 @@ class Halving:
     shares: tuple[float, ...] = (1 / 8, 3 / 8)
     """Where the rungs stand, as shares of the largest epoch count."""
     keep: float = 1 / 3
-    band: float = math.inf
-    """Configurations compete only with those whose learning rate is within this factor."""
 
-    def rungs(self, epochs: int) -> tuple[int, ...]:
-        places = {max(2, round(share * epochs)) for share in self.shares}
-        return tuple(sorted(place for place in places if place < epochs))
+    def rungs(self, listed: Sequence[int]) -> tuple[int, ...]:
+        """A single epoch count has none: quick learners lead early, and have overfitted by then."""
+        places = {max(2, round(share * listed[-1])) for share in self.shares if len(listed) > 1}
+        return tuple(sorted(place for place in places if place < listed[-1]))
 
-    def survives(self, own: Entrant, entrants: Iterable[Entrant]) -> bool:
-        """`entrants` are all who have reached this rung, this one included."""
-        peers = [e.score for e in entrants if 1 / self.band < e.rate / own.rate < self.band]
-        return sum(score > own.score for score in peers) < math.ceil(self.keep * len(peers))
+    def survives(self, own: float, scores: Sequence[float]) -> bool:
+        """`scores` are of all who have reached this rung, this one included."""
+        return sum(score > own for score in scores) < math.ceil(self.keep * len(scores))
 
 
 @dataclass(frozen=True)
@@ -53,12 +43,4 @@ class Racing:
         return bool((leader - own).mean() > self.margin / math.sqrt(len(own)))
 
 
-RACING = Racing()
-
-
-def halving_for(listed: Sequence[int]) -> Halving:
-    """With a single epoch count, quick learners lead early and may have overfitted by then.
-
-    Slow ones are then kept from competing with them.
-    """
-    return Halving() if len(listed) > 1 else Halving(keep=1 / 4, band=2)
+HALVING, RACING = Halving(), Racing()

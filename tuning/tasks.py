@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from cbmtune.cbm.config import Config, Stage
 from cbmtune.cluster.connect import Cluster
 from cbmtune.tuning.ledger import Fit, Ledger, config_id
-from cbmtune.tuning.pruning import Entrant
 from cbmtune.tuning.run import Run
 
 
@@ -56,8 +55,8 @@ class Task:
     orders: tuple[Order, ...]
     epochs: tuple[int, ...]
     """The listed epoch counts."""
-    rungs: dict[int, tuple[Entrant, ...]] = field(default_factory=dict)
-    """At each rung of halving, those who reached it before."""
+    rungs: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    """At each rung of halving, the scores of those who reached it before."""
     bar: float = float("-inf")
     """The objective that it takes to be a leader."""
     share: Share = Share()

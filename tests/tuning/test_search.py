@@ -261,10 +261,14 @@ def test_pruning_stops_the_hopeless_and_they_never_rank(local, tmp_path, monkeyp
     assert not local.tasks
 
 
-def test_at_a_single_epoch_count_slow_learners_compete_among_themselves(local):
-    space = {"model": "coop", "alpha": 1, "epochs": 16, "lr": [1e-2, 1.9e-3, 1e-3]}
-    found = local(space, sampler="grid", prune=True, resources={"slots": 1, "cpus": 1})
-    assert statuses(found) == ["complete", "complete", "pruned"]
+def test_at_a_single_epoch_count_folds_race_in_stacks_and_no_fit_is_cut_short(local, tmp_path):
+    space = {"model": "coop", "alpha": 1, "epochs": 16, "lr": [3e-3, 1e-7, 1e-6, 1e-2]}
+    whole = local(space, sampler="grid", out=str(tmp_path / "whole"))
+    found = local(space, sampler="grid", prune=True, resources={"slots": 1, "cpus": 1, "stack": 3})
+    assert found.summary.raw == pytest.approx(whole.summary.raw, abs=1e-3)
+    assert [row["folds"] for row in found.leaderboard] == ["3", "3", "1", "1"]
+    assert {len(fit.losses) for fit in read_standings(read_run(local.out)).fits.values()} == {16}
+    assert [order.fold for order in local.tasks[0].orders] == [0, 0, 0, 1, 2]
 
 
 def test_with_many_classes_only_the_leaders_keep_predictions(local, make_data):
