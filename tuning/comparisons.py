@@ -69,7 +69,7 @@ class Judge:
         """
         tries: defaultdict[str, list[Standing]] = defaultdict(list)
         for standing in sorted(self.standings.all.values(), key=lambda s: s.proposal.number):
-            if standing.status != "running" and not self.run.is_finalist(standing.config):
+            if standing.status != "running" and not standing.finalist:
                 tries[standing.name].append(standing)
         rivals = [len(own) for own in tries.values() if own[0].config.recipe.competes]
         budget = None if self.run.spec.sampler == "grid" else min(rivals, default=1)

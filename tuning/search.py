@@ -119,7 +119,7 @@ class Search:
 
     def _finalists_turn(self, slots: int) -> float:
         """An equal part of the time for each fit still to be made, and never next to none."""
-        finalists = (s for s in self.standings.open.values() if self.run.is_finalist(s.config))
+        finalists = (s for s in self.standings.open.values() if s.finalist)
         fits = sum(self.run.folds - len(standing.fits) for standing in finalists)
         seconds = (self._settle_at - time.monotonic()) / math.ceil(fits / slots)
         return max(seconds, self.run.spec.checkpoint_seconds)

@@ -14,9 +14,8 @@ _ENDED = 0.75
 class Sequels:
     def __init__(self, standings: Standings) -> None:
         self.standings, run = standings, standings.run
-        configs = [standing.config for standing in standings.all.values()]
-        models = {config.model for config in configs}
-        self.finalists = [] if any(map(run.is_finalist, configs)) else run.finalists
+        models = {standing.config.model for standing in standings.all.values()}
+        self.finalists = [] if any(s.finalist for s in standings.all.values()) else run.finalists
         self.references = [changes for changes in run.references if changes["model"] not in models]
 
     @property

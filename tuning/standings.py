@@ -32,6 +32,7 @@ class Standing:
     """Those of `keys` that have scores."""
     cause: str
     """Why it failed, if it did."""
+    finalist: bool
 
     @property
     def config(self) -> Config:
@@ -40,7 +41,7 @@ class Standing:
     @property
     def name(self) -> str:
         """Its row's, or else its variant's."""
-        return self.proposal.row or self.config.variant
+        return self.proposal.row or self.config.variant + " (fine-tuned)" * self.finalist
 
     @cached_property
     def status(self) -> Status:
@@ -131,7 +132,8 @@ class Standings:
         cause = next((f"fold {fit.fold}: {fit.cause}" for fit in entries if fit.cause), "")
         fits = tuple(fit for fit in entries if fit.stage != "concepts" and not fit.cause)
         listed = self.run.listed_epochs(proposal.config, proposal.row)
-        standing = Standing(proposal, keys, tuple(below), listed, fits, cause)
+        finalist = self.run.is_finalist(proposal.config)
+        standing = Standing(proposal, keys, tuple(below), listed, fits, cause, finalist)
         self.all[proposal.id] = standing
         if standing.status == "running":
             self.open[proposal.id] = standing

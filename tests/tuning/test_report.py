@@ -250,6 +250,19 @@ def test_the_answer_says_when_guessing_is_not_ruled_out(local, make_data, interv
     assert "Do not quote" in read_page(local.out)["answer"]
 
 
+def test_a_score_near_its_ceiling_is_not_rounded_to_it(local, make_data):
+    local(ONE, data=make_data(), sampler="grid")
+    summary = json.loads((file := local.out / "summary.json").read_text())
+    file.write_text(json.dumps(summary | {"corrected": 0.9998, "interval": [0.9996, 0.9999]}))
+    answer = read_page(local.out)["answer"]
+    assert "about 0.9998" in answer and "99.98 times" in answer and "0.9996 and 0.9999" in answer
+
+
+def test_a_finalist_is_named_as_one(local, make_data):
+    local({"model": "coop", "epochs": 2}, data=make_data(), trials=1, finalists=1)
+    assert read_page(local.out)["leaderboard"].count("coop-mean (fine-tuned)") == 1
+
+
 def test_shared_stages_are_counted_once_and_hparams_has_its_columns(local, make_data):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
     from tensorboard.plugins.hparams import metadata

@@ -69,10 +69,12 @@ def _with_winner(source: Source, winner: Standing) -> Iterator[Block]:
         )
     else:
         expected, (low, high) = summary.corrected, summary.interval
-        yield Text(f"Expect {named} of about {expected:.2f} on new subjects", style="headline")
+        digits = next((n for n in (2, 3) if round(low, n) < round(high, n)), 4)
+        about, least, most = (f"{value:.{digits}f}" for value in (expected, low, high))
+        yield Text(f"Expect {named} of about {about} on new subjects", style="headline")
         yield Text(
-            f"{_meaning(source, expected)} The true value is likely to lie between {low:.2f} and "
-            f"{high:.2f} (95% interval). This holds for subjects like the "
+            f"{_meaning(source, expected, digits)} The true value is likely to lie between {least} "
+            f"and {most} (95% interval). This holds for subjects like the "
             f"{summary.counts['subjects']:,} studied here; another site or scanner may differ.",
             style="lead",
         )
@@ -87,13 +89,13 @@ def _with_winner(source: Source, winner: Standing) -> Iterator[Block]:
     yield Text("To train this model for use:", f"{source.command('train')} --out model")
 
 
-def _meaning(source: Source, value: float) -> str:
+def _meaning(source: Source, value: float, digits: int = 2) -> str:
     classes = source.held_out.classes if source.held_out else ()
     label = f"“{classes[1]}”" if len(classes) == 2 else ""
     return _MEANINGS.get(source.summary.metric, "").format(
         one=f"with the label {label}" if label else "with a given label",
         flagged=label or "being in a class",
-        percent=round(100 * value),
+        percent=f"{100 * value:.{digits - 2}f}",
     )
 
 
@@ -179,10 +181,12 @@ def _points(source: Source, winner: Standing, raw: float) -> Iterator[tuple[str,
         )
     boxes = (s for s in source.ranked if s.status == "complete" and s.config.model != "random")
     if box := next((s for s in boxes if not s.config.recipe.has_concepts), None):
+        edge = "The winner may have had more tries."
+        edge = "Only the winner's encoder was trained." if winner.finalist else edge
         yield (
             "Against a black box",
             f"{box.name}, which shows no findings, scored {box.scores(metric).mean():.3f} on "
-            f"the folds where the winner scored {raw:.3f}. The winner may have had more tries.",
+            f"the folds where the winner scored {raw:.3f}. {edge}",
         )
     if tied := set(summary.tied) - {winner.proposal.id}:
         yield (

@@ -32,8 +32,8 @@ def section(source: Source) -> Section:
     )
     caption = (
         "The winner's mean over the folds. The band runs from the lowest fold to the highest: it "
-        "is a spread, not an interval. Validation scores are flattered by selection."
-    )
+        "is a spread, not an interval. "
+    ) * (source.run.folds > 1) + "Validation scores are flattered by selection."
     return Section("learning", _TITLE, [Figures(figures, caption, len(figures))])
 
 

@@ -97,7 +97,7 @@ def _search(source: Source) -> Iterator[str]:
     )
     if references:
         yield f"That count includes {counted(references, 'reference model')} that could not win."
-    if finalists := sum(source.run.is_finalist(s.config) for s in source.ranked):
+    if finalists := sum(s.finalist for s in source.ranked):
         yield (
             f"It includes {counted(finalists, 'finalist')} that took the best settings found with "
             "a frozen encoder, and trained the encoder too."

@@ -138,8 +138,9 @@ def _concept_rows(
         for measure in (column_auroc, column_average_precision)
     )
     errors = np.concatenate([abs(dataset.concepts[subjects] - said) for subjects, said in pairs])
+    held = np.isin(np.arange(len(dataset)), np.concatenate(folds))
     for column, name in enumerate(dataset.schema.columns):
-        known, usable = ~np.isnan(truth[column]), ~np.isnan(auroc[column])
+        known, usable = held & ~np.isnan(truth[column]), ~np.isnan(auroc[column])
         own, row = auroc[column, usable], dict[str, Cell](concept=name)
         if usable.any():
             row["AUROC"] = spread(own, bar=max(0.0, 2 * float(own.mean()) - 1))

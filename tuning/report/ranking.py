@@ -26,7 +26,12 @@ from cbmtune.tuning.standings import Standing
 from cbmtune.tuning.summary import Comparison
 from cbmtune.tuning.text import counted
 
-_SPREAD = "Mean ± standard deviation over the folds: a spread, not an interval."
+
+def _caption(source: Source, text: str = "") -> str:
+    spreads = "Mean ± standard deviation over the folds: a spread, not an interval."
+    return (
+        f"{spreads if source.run.folds > 1 else 'Scores on the validation split.'} {text}".strip()
+    )
 
 
 def leaderboard(source: Source) -> Section:
@@ -49,7 +54,8 @@ def _leaderboard(source: Source) -> Iterator[Block]:
         row |= {"model": standing.name, **_scores(standing, (summary.metric, CONCEPT_AUROC))}
         row |= {"objective": score(standing.objective), "note": note, "id": id_}
         row["epochs"] = None if standing.config.recipe.solver else standing.epoch
-        rows.append(row | {name: own.get(id_) for name, own in searched if name not in VARIANT})
+        own = standing.config.settings()
+        rows.append(row | {name: own.get(name) for name, _ in searched if name not in VARIANT})
     if not rows:
         yield Text("No configuration has a score.", style="note")
         return
@@ -57,7 +63,7 @@ def _leaderboard(source: Source) -> Iterator[Block]:
         f"Configurations are ranked by the objective: {objective_text(source)}. These are the "
         "scores that the search chose by, so the best of them are flattered by selection."
     )
-    caption = f"{_SPREAD} A pruned configuration shows its score where it was stopped."
+    caption = _caption(source, "A pruned configuration shows its score where it was stopped.")
     caption += " “Tied” means that a paired test cannot tell it from the winner." * bool(
         summary.tied
     )
@@ -99,7 +105,7 @@ def _front(source: Source) -> Iterator[Block]:
         {"point": point, "id": s.proposal.id, "model": s.name, **_scores(s, names)}
         for point, s in enumerate(front, 1)
     ]
-    yield Table("pareto-front", _SPREAD, rows)
+    yield Table("pareto-front", _caption(source), rows)
     yield Text("To choose a point:", f"{source.command('best')} --point 1")
 
 
@@ -115,8 +121,8 @@ def _comparisons(source: Source) -> Iterator[Block]:
             tries = counted(summary.variants[0].tried, "configuration")
             which += f" among its first {tries}, which may leave out the winner,"
         yield Text(
-            f"{which} is compared with the best of them, fold by fold. Where a 95% interval "
-            "crosses zero, these data cannot tell the two apart."
+            f"{which} is compared with the best of them, on the same subjects. Where a 95% "
+            "interval crosses zero, these data cannot tell the two apart."
         )
         labels = [_label(each) for each in summary.variants]
         data = []
@@ -138,9 +144,8 @@ def _comparisons(source: Source) -> Iterator[Block]:
             }
             for label, each in zip(labels, summary.variants, strict=True)
         ]
-        caption = (
-            "A paired t-test that allows for overlapping folds, with p after Holm's correction."
-        )
+        test = "that allows for overlapping folds" if source.run.folds > 1 else "over the groups"
+        caption = f"A paired t-test {test}, with p after Holm's correction."
         yield Table("variants", caption, rows, shown=30)
     if (paper := summary.paper) and paper.id == summary.best_id:
         yield Text("The winner has its paper's settings: the search found none better.")
@@ -187,5 +192,8 @@ def _all_metrics(source: Source) -> Iterator[Block]:
         ("intervened-metrics", corrected, "The same with their concepts corrected."),
     ):
         rows = [dict[str, Cell](model=name) | _scores(best[name], names) for name in order]
-        if len((made := Table(table, f"{caption} {_SPREAD}", rows, 30, marked)).columns) > 1:
+        if (
+            len((made := Table(table, f"{caption} {_caption(source)}", rows, 30, marked)).columns)
+            > 1
+        ):
             yield made

@@ -18,6 +18,7 @@ from cbmtune.tuning.report import (
 )
 from cbmtune.tuning.report.blocks import Section
 from cbmtune.tuning.report.source import Source
+from cbmtune.tuning.text import counted
 
 _SECTIONS = (
     answer.section,
@@ -48,6 +49,7 @@ def render(source: Source, sections: list[Section]) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.filters["counted"] = counted
     environment.filters["kind"] = lambda block: type(block).__name__
     standings = source.standings
     page = environment.get_template("page.html").render(
