@@ -1,5 +1,7 @@
 """The `cbm-tune` command."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -41,6 +43,10 @@ def cli() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Importing torch or Ray makes a million objects and little garbage. Collecting among them at
+    # the usual pace, and again at exit, takes longer than most commands' own work.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         cli(arguments, prog_name="cbm-tune")
     except UserError as error:

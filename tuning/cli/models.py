@@ -1,9 +1,6 @@
 """The commands `train`, `predict` and `evaluate`."""
 
-import gc
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -78,23 +75,19 @@ def predict_command(
         raise UserError(f"--set is '{wrong}'. Write CONCEPT=VALUE.")
     corrections = {name: value for name, _, value in (word.partition("=") for word in known)}
 
-    with _collector_paused():
-        from cbmtune.tuning.predicting import loaded, predict, predict_data
-
-        ready = loaded(model, trust)
-
     from cbmtune.cbm.tables import to_csv
     from cbmtune.cluster.paths import resolve_output
     from cbmtune.cluster.storage import open_file
     from cbmtune.tuning.cli.display import describe_answer
+    from cbmtune.tuning.predicting import predict, predict_data
 
     if data and out:
         folder, name = open_file(resolve_output(out))
-        rows = predict_data(ready, data, split, corrections)
+        rows = predict_data(model, data, split, corrections, trust)
         folder.write(name, to_csv(rows, list(rows[0])))
         click.echo(f"Predictions for {len(rows)} subjects are in {folder}/{name}")
     else:
-        answer = predict(ready, images, corrections, masks)
+        answer = predict(model, images, corrections, masks, trust)
         click.echo(_json(answer) if as_json else describe_answer(answer))
 
 
@@ -144,17 +137,6 @@ def interventions_command(source: str, as_json: bool, **options: Any) -> None:
 
     curves = interventions(source, **options)
     click.echo(_json(curves) if as_json else describe_curves(curves))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Importing torch makes many objects and little garbage. No collection need look at them."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _json(result: object) -> str:
