@@ -15,7 +15,7 @@ from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.recipes import MODELS, Recipe, Settings, Value, recipe_of
 from cbmtune.cluster.errors import nearest
 
-ENGINE = 2
+ENGINE = 3
 """Part of every key. It goes up when the same settings would train to another result."""
 
 Stage = Literal["joint", "concepts", "target"]

@@ -1,9 +1,10 @@
-"""3 × 3 convolutions on small maps as matrix products, for float32 on a CPU.
+"""3 × 3 convolutions on small maps as matrix products, for a CPU.
 
 There the library multiplies by the padding and repacks the weights at every step. Along one axis,
 each method here is y = A ((B x) ⊙ (G w)) with fewer products than the plain sum (Winograd's minimal
 filtering). Applied along both axes, the ⊙ becomes one batched product over the channels, and
-autograd supplies the backward pass. Results equal the library's to about 2e-5 of their spread.
+autograd supplies the backward pass. In float32, results equal the library's to about 2e-5 of their
+spread. In bfloat16, tiles of four would magnify the rounding, so only tiles of two are used.
 """
 
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cbmtune.cbm.hardware import Precision
 from cbmtune.cbm.metrics import Array
 
-_LARGEST_MAP = 28
+_LARGEST_MAP = {"float32": 28, "bfloat16": 8}
 _FEWEST_CHANNELS = 64
 _FEWEST_TILES = 16
 """With fewer in a batch, the weights' transform for tiles of four costs more than it saves."""
@@ -81,19 +83,21 @@ class SmallMapConvolution(nn.Module):
         self.weight = nn.Parameter(by_tap.permute(3, 2, 0, 1), plain.weight.requires_grad)
 
     @staticmethod
-    def suits(module: nn.Module, shape: torch.Size) -> bool:
+    def suits(module: nn.Module, shape: torch.Size, precision: Precision) -> bool:
         """Whether it can replace this module, and is quicker on an input of this shape."""
+        largest: dict[object, int] = {(1, 1): _LARGEST_MAP[precision], (2, 2): 4}
         return (
             type(module) is nn.Conv2d
             and (module.kernel_size, module.padding, module.dilation) == ((3, 3), (1, 1), (1, 1))
             and (module.groups, module.bias, module.padding_mode) == (1, None, "zeros")
             and min(module.in_channels, module.out_channels) >= _FEWEST_CHANNELS
-            and shape[2] == shape[3] <= {(1, 1): _LARGEST_MAP, (2, 2): 4}.get(module.stride, 0)  # type: ignore[arg-type]
+            and shape[2] == shape[3] <= largest.get(module.stride, 0)
         )
 
     def forward(self, maps: Tensor) -> Tensor:
         count, channels, length, _ = maps.shape
-        tile = 4 if count * (-(-length // 4)) ** 2 >= _FEWEST_TILES else 2
+        many = count * (-(-length // 4)) ** 2 >= _FEWEST_TILES
+        tile = 4 if many and not torch.is_autocast_enabled("cpu") else 2
         method = _method(length, self.stride, tile)
         n, size = method.products, len(method.outputs)
         weights = self.weight.permute(2, 3, 1, 0).reshape(9, -1)

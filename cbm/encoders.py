@@ -59,12 +59,12 @@ class Encoder(nn.Module):
 
     def place(self, device: torch.device) -> Self:
         """Move to a device, with the convolutions that are quickest there."""
-        if device.type != "cpu" or self.precision != "float32":
+        if device.type != "cpu" or (self.precision == "bfloat16" and self.finetune != "all"):
             return self.to(device)
         suited: dict[nn.Module, bool] = {}
 
         def note(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            suits = SmallMapConvolution.suits(module, inputs[0].shape)
+            suits = SmallMapConvolution.suits(module, inputs[0].shape, self.precision)
             suited[module] = suits and suited.get(module, module not in self.tail)
 
         plain = {n: m for n, m in self.network.named_modules() if isinstance(m, nn.Conv2d)}

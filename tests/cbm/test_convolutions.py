@@ -27,6 +27,22 @@ def test_it_equals_the_library_through_a_training_step(length, stride, count):
         torch.testing.assert_close(ours, theirs, atol=2e-5 * theirs.abs().max().item(), rtol=0)
 
 
+@pytest.mark.parametrize(("length", "stride"), [(2, 1), (4, 1), (7, 1), (8, 1), (4, 2)])
+def test_in_bfloat16_it_rounds_little_more_than_the_library(length, stride):
+    torch.manual_seed(0)
+    plain = torch.nn.Conv2d(64, 64, 3, stride, 1, bias=False)
+    maps = torch.randn(16, 64, length, length)
+
+    def results(layer, rounded):
+        with torch.autocast("cpu", torch.bfloat16, rounded):
+            out = layer(maps).float()
+        return out, *torch.autograd.grad(out.square().sum(), layer.weight)
+
+    ours, theirs = (results(layer, True) for layer in (SmallMapConvolution(plain), plain))
+    for own, library, exact in zip(ours, theirs, results(plain, False), strict=True):
+        assert (own - exact).norm() < 3 * (library - exact).norm()
+
+
 def test_a_resnet_trains_as_it_does_without(stack_of, configure, monkeypatch):
     pair = configure(encoder="resnet", finetune="all", size=64, lr=1e-5, batch=8), 8
     resnet = Pretrained(architecture="resnet10t")
