@@ -33,7 +33,8 @@ STEPS = 3 * 2 * 6 * 3
 
 # `cbm-tune sweep`, after shortening those of the product's waits that the test names.
 SWEEP = """
-import importlib, json, sys
+import importlib, json, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 for name, seconds in json.loads(sys.argv[1]).items():
     module = importlib.import_module("cbmtune." + name)
     assert module.PATIENCE_SECONDS > seconds
