@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cbmtune.cluster.errors import StorageError
+from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage import open_store
 from cbmtune.tuning import worker
 
@@ -52,7 +52,7 @@ def test_data_that_a_node_cannot_read_ends_the_sweep_and_fails_no_fit(local, mak
         return outcome
 
     local.execute = on_a_node_with_an_empty_mount
-    with pytest.raises(StorageError, match=str(data)):
+    with pytest.raises(UserError, match=str(data)):
         local(data=str(data), sampler="grid")
     assert not open_store(local.out).list("ledger/fits/")
 
