@@ -43,8 +43,8 @@ def cli() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # Importing torch or Ray makes a million objects and little garbage. Collecting among them at
-    # the usual pace, and again at exit, takes longer than most commands' own work.
+    # Importing torch or Ray makes many objects and little garbage. Collecting among them at the
+    # usual pace, and again at exit, adds over a second to `train` and `evaluate`.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     try:

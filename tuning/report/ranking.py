@@ -27,11 +27,10 @@ from cbmtune.tuning.summary import Comparison
 from cbmtune.tuning.text import counted
 
 
-def _caption(source: Source, text: str = "") -> str:
-    spreads = "Mean ± standard deviation over the folds: a spread, not an interval."
-    return (
-        f"{spreads if source.run.folds > 1 else 'Scores on the validation split.'} {text}".strip()
-    )
+def _cells_mean(source: Source) -> str:
+    if source.run.folds == 1:
+        return "Scores on the validation split."
+    return "Mean ± standard deviation over the folds: a spread, not an interval."
 
 
 def leaderboard(source: Source) -> Section:
@@ -63,7 +62,7 @@ def _leaderboard(source: Source) -> Iterator[Block]:
         f"Configurations are ranked by the objective: {objective_text(source)}. These are the "
         "scores that the search chose by, so the best of them are flattered by selection."
     )
-    caption = _caption(source, "A pruned configuration shows its score where it was stopped.")
+    caption = f"{_cells_mean(source)} A pruned configuration shows its score where it was stopped."
     caption += " “Tied” means that a paired test cannot tell it from the winner." * bool(
         summary.tied
     )
@@ -105,7 +104,7 @@ def _front(source: Source) -> Iterator[Block]:
         {"point": point, "id": s.proposal.id, "model": s.name, **_scores(s, names)}
         for point, s in enumerate(front, 1)
     ]
-    yield Table("pareto-front", _caption(source), rows)
+    yield Table("pareto-front", _cells_mean(source), rows)
     yield Text("To choose a point:", f"{source.command('best')} --point 1")
 
 
@@ -192,8 +191,6 @@ def _all_metrics(source: Source) -> Iterator[Block]:
         ("intervened-metrics", corrected, "The same with their concepts corrected."),
     ):
         rows = [dict[str, Cell](model=name) | _scores(best[name], names) for name in order]
-        if (
-            len((made := Table(table, f"{caption} {_caption(source)}", rows, 30, marked)).columns)
-            > 1
-        ):
+        made = Table(table, f"{caption} {_cells_mean(source)}", rows, 30, marked)
+        if len(made.columns) > 1:
             yield made
