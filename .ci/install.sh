@@ -40,7 +40,7 @@ PYTHON
 
 # The arguments go to the sweep.
 check_sweep() {
-  check_origin cbmtune cbmtune.cluster.errors cbmtune.datasets.schema cbmtune.cbm.config cbmtune.tuning.text
+  check_origin cbmtune cbmtune.cluster.errors cbmtune.datasets.schema cbmtune.cbm.config cbmtune.tuning.outputs.text
   "$scratch/env/bin/cbm-tune" sweep "$@"
   grep --quiet '"state": *"finished"' runs/*/summary.json
   "$scratch/env/bin/cbm-tune" report runs/*

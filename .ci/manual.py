@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from cbmtune.cbm.config import Config, paper_value
-from cbmtune.tuning.spec import Resources, Spec
+from cbmtune.tuning.spec.sweep_spec import Resources, Spec
 
 MANUAL = Path(__file__).parents[1] / "docs/spec.md"
 

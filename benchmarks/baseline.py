@@ -24,7 +24,7 @@ from ray import cloudpickle, tune
 from ray.tune.search.optuna import OptunaSearch
 from sklearn.metrics import roc_auc_score
 
-from cbmtune.cluster.connect import connect
+from cbmtune.cluster.runtime.connect import connect
 
 
 def create_encoder(config: dict[str, Any]) -> Any:

@@ -26,21 +26,21 @@ import numpy as np
 import torch
 
 import cbmtune
-from cbmtune.cbm.batches import Member
 from cbmtune.cbm.config import Config, digest
-from cbmtune.cbm.feed import Inputs
-from cbmtune.cbm.metrics import METRICS
-from cbmtune.cbm.pretrained import find_for
-from cbmtune.cbm.refit import refit
-from cbmtune.cbm.stack import Stack
-from cbmtune.cluster.connect import Cluster
+from cbmtune.cbm.encoders.pretrained import find_for
+from cbmtune.cbm.evaluation.metrics import METRICS
+from cbmtune.cbm.saved.refit import refit
+from cbmtune.cbm.training.batches import Member
+from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.stack import Stack
+from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import Dataset, open_dataset
-from cbmtune.tuning.checks import check
-from cbmtune.tuning.results import Publisher
-from cbmtune.tuning.search import Search
-from cbmtune.tuning.spec import Spec
-from cbmtune.tuning.summary import Summary
-from cbmtune.tuning.worker import run_task
+from cbmtune.tuning.api.preflight import check
+from cbmtune.tuning.outputs.publisher import Publisher
+from cbmtune.tuning.search.scheduler import Search
+from cbmtune.tuning.spec.sweep_spec import Spec
+from cbmtune.tuning.state.summary import Summary
+from cbmtune.tuning.worker.run_task import run_task
 
 LABEL = "cell_shape"
 SPACE = {"model": ["mvcbm", "coop"], "encoder": "resnet18.tv_in1k", "size": 48, "zoom": 2}

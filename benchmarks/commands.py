@@ -20,7 +20,7 @@ from pathlib import Path
 import timm  # noqa: F401 (the twins are timed without their imports)
 
 import cbmtune
-from cbmtune.cbm.recipes import MODELS
+from cbmtune.cbm.registry import MODELS
 
 SAMPLE = Path(__file__).resolve().parents[1] / "docs/sample_cases.py"
 SEARCHED = [model for model in MODELS if model not in ("label-free", "radiomics")]

@@ -20,13 +20,13 @@ import timm
 import torch
 from plain import Cbm, Fold
 
-from cbmtune.cbm.batches import Member
 from cbmtune.cbm.config import complete
-from cbmtune.cbm.encoders import Encoder, Encoders
-from cbmtune.cbm.feed import Feed
-from cbmtune.cbm.hardware import native_precision
-from cbmtune.cbm.pretrained import Pretrained
-from cbmtune.cbm.stack import Stack, default_device
+from cbmtune.cbm.encoders.encoder import Encoder, Encoders
+from cbmtune.cbm.encoders.pretrained import Pretrained
+from cbmtune.cbm.precision import native_precision
+from cbmtune.cbm.training.batches import Member
+from cbmtune.cbm.training.features import Feed
+from cbmtune.cbm.training.stack import Stack, default_device
 from cbmtune.datasets.schema import Concept, Schema
 
 CONCEPTS = 11

@@ -15,10 +15,10 @@ import numpy as np
 from workloads import WORKLOADS, recipe
 
 import cbmtune
-from cbmtune.cluster.connect import connect
-from cbmtune.tuning.pruning import HALVING, RACING, Halving, Racing, score_at
-from cbmtune.tuning.run import read_run
-from cbmtune.tuning.search import read_standings
+from cbmtune.cluster.runtime.connect import connect
+from cbmtune.tuning.search.pruners import HALVING, RACING, Halving, Racing, score_at
+from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.state.run import read_run
 
 EPOCHS = [2, 3, 4, 5, 10, 15, 20, 25, 30, 35, 40]
 LISTS = {"5 to 40": EPOCHS[3:], "40 only": EPOCHS[-1:]}

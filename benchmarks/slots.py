@@ -26,13 +26,13 @@ import numpy as np
 import psutil
 
 import cbmtune
-from cbmtune.cbm.scoring import SCORES
-from cbmtune.cluster import node
-from cbmtune.tuning import trials
-from cbmtune.tuning.actor import CbmTrial
-from cbmtune.tuning.ledger import Fit, Ledger
-from cbmtune.tuning.results import Publisher
-from cbmtune.tuning.tasks import Outcome, Task
+from cbmtune.cbm.evaluation.scoring import SCORES
+from cbmtune.cluster.runtime import node
+from cbmtune.tuning.execution import runner
+from cbmtune.tuning.execution.trainable import CbmTrial
+from cbmtune.tuning.outputs.publisher import Publisher
+from cbmtune.tuning.search.tasks import Outcome, Task
+from cbmtune.tuning.state.ledger import Fit, Ledger
 
 FOLDS = 5
 SPACE = {"finetune": "all", "model": "coop", "training": "joint", "epochs": [10, 20]}
@@ -40,7 +40,7 @@ HEAD = """
 import sys
 from pathlib import Path
 from unittest.mock import patch
-from cbmtune.cluster import node_process as process
+from cbmtune.cluster.runtime import node_process as process
 with patch.object(process, "_whole_machine", lambda: {"num_cpus": 32}):
     process.run_private(Path(sys.argv[1]))
 """
@@ -81,7 +81,7 @@ def run(folder: Path, slots: int, fits: int, seconds: float) -> np.ndarray:
         publish(self, "running", *more)
 
     with (
-        patch.object(trials, "CbmTrial", sleeper(log, seconds)),
+        patch.object(runner, "CbmTrial", sleeper(log, seconds)),
         patch.object(Publisher, "publish", without_predictions),
     ):
         cbmtune.sweep(

@@ -18,11 +18,11 @@ from typing import Any
 
 from workloads import WORKLOADS, recipe
 
-from cbmtune.cbm.pretrained import find_pretrained
+from cbmtune.cbm.encoders.pretrained import find_pretrained
 from cbmtune.datasets.dataset import open_dataset
-from cbmtune.datasets.recipe import make_recipe
-from cbmtune.datasets.subjects import build_cohort
-from cbmtune.datasets.tables import read_table
+from cbmtune.datasets.importing.recipe import make_recipe
+from cbmtune.datasets.importing.subjects import build_cohort
+from cbmtune.datasets.spreadsheet.tables import read_table
 
 HERE = Path(__file__).resolve().parent
 COMMAND = Path(sys.executable).with_name("cbm-tune")

@@ -17,14 +17,14 @@ from pathlib import Path
 import numpy as np
 
 from cbmtune.cbm.config import Config
-from cbmtune.cluster.connect import Cluster
+from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import BUILTIN, Dataset, open_dataset
-from cbmtune.tuning.checks import check
-from cbmtune.tuning.ledger import Fit, Ledger, Proposal
-from cbmtune.tuning.results import Publisher
-from cbmtune.tuning.run import read_run
-from cbmtune.tuning.search import read_standings
-from cbmtune.tuning.spec import Spec
+from cbmtune.tuning.api.preflight import check
+from cbmtune.tuning.outputs.publisher import Publisher
+from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.spec.sweep_spec import Spec
+from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal
+from cbmtune.tuning.state.run import read_run
 
 CONFIGURATIONS, SUBJECTS, EPOCHS = 500, 10_000, tuple(range(5, 41, 5))
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from cbmtune.cbm.plugins import is_import_path
-from cbmtune.cbm.recipes import MODELS, Recipe, Settings, Value, recipe_of
+from cbmtune.cbm.registry import MODELS, Recipe, Settings, Value, recipe_of
 from cbmtune.cluster.errors import nearest
 
 ENGINE = 3

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from cbmtune.cbm.config import Config, widths
+from cbmtune.cbm.evaluation.scoring import continuous_columns
 from cbmtune.cbm.fusion import FUSIONS
 from cbmtune.cbm.layers import Linear, Seed, perceptron
-from cbmtune.cbm.scoring import continuous_columns
 from cbmtune.datasets.schema import Schema
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cbmtune.cbm.metrics import Array
+from cbmtune.cbm.evaluation.metrics import Array
 
 Seed = tuple[int, ...]
 _LENGTH = 6.0

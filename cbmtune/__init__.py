@@ -7,17 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cbmtune.cbm.model import Model
+    from cbmtune.cbm.saved.model import Model
     from cbmtune.cluster.errors import UserError
     from cbmtune.datasets.api import import_data, inspect
-    from cbmtune.tuning.curves import interventions
-    from cbmtune.tuning.driver import sweep
-    from cbmtune.tuning.evaluating import evaluate
-    from cbmtune.tuning.frames import frames
-    from cbmtune.tuning.predicting import predict, predict_data
+    from cbmtune.tuning.api.evaluate import evaluate
+    from cbmtune.tuning.api.interventions import interventions
+    from cbmtune.tuning.api.predict import predict, predict_data
+    from cbmtune.tuning.api.sweep import sweep
+    from cbmtune.tuning.api.train import train
+    from cbmtune.tuning.outputs.dataframes import frames
     from cbmtune.tuning.report import report
-    from cbmtune.tuning.summary import best, status
-    from cbmtune.tuning.training import train
+    from cbmtune.tuning.state.summary import best, status
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,17 +38,17 @@ __all__ = [
 ]
 
 _MODULES = {
-    "cbm.model": ("Model",),
+    "cbm.saved.model": ("Model",),
     "cluster.errors": ("UserError",),
     "datasets.api": ("import_data", "inspect"),
-    "tuning.curves": ("interventions",),
-    "tuning.driver": ("sweep",),
-    "tuning.evaluating": ("evaluate",),
-    "tuning.frames": ("frames",),
-    "tuning.predicting": ("predict", "predict_data"),
+    "tuning.api.interventions": ("interventions",),
+    "tuning.api.sweep": ("sweep",),
+    "tuning.api.evaluate": ("evaluate",),
+    "tuning.outputs.dataframes": ("frames",),
+    "tuning.api.predict": ("predict", "predict_data"),
     "tuning.report": ("report",),
-    "tuning.summary": ("best", "status"),
-    "tuning.training": ("train",),
+    "tuning.state.summary": ("best", "status"),
+    "tuning.api.train": ("train",),
 }
 
 

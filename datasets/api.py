@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
 from cbmtune.cluster.errors import UserError, nearest
-from cbmtune.cluster.storage import open_store
-from cbmtune.datasets.audit import Audit
+from cbmtune.cluster.storage.uris import open_store
 from cbmtune.datasets.dataset import data_store, open_dataset
-from cbmtune.datasets.describing import describe
-from cbmtune.datasets.manifest import is_sealed, read_manifest
+from cbmtune.datasets.format.manifest import is_sealed, read_manifest
+from cbmtune.datasets.importing.recipe import Blank, Recipe, anchored, make_recipe, read_recipe
+from cbmtune.datasets.importing.subjects import build_cohort
+from cbmtune.datasets.importing.writer import Options, Progress, check_destination, write_dataset
+from cbmtune.datasets.inspection.audit import Audit
+from cbmtune.datasets.inspection.audit_text import describe
+from cbmtune.datasets.inspection.contact_sheet import contact_sheet
 from cbmtune.datasets.public import PUBLIC
-from cbmtune.datasets.recipe import Blank, Recipe, anchored, make_recipe, read_recipe
-from cbmtune.datasets.sheet import contact_sheet
-from cbmtune.datasets.subjects import build_cohort
-from cbmtune.datasets.tables import Table, read_splits, read_table
-from cbmtune.datasets.writer import Options, Progress, check_destination, write_dataset
+from cbmtune.datasets.spreadsheet.tables import Table, read_splits, read_table
 
 
 class ImportOptions(TypedDict, total=False):

@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cbmtune.cluster.errors import StorageError, UserError
-from cbmtune.cluster.paths import cache_home
+from cbmtune.cluster.storage.paths import cache_home
 
 DEFAULT_GIGABYTES = 50
 _PAGE = 4096

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cbmtune.cluster.errors import UserError, nearest
-from cbmtune.cluster.storage import Store, open_store
+from cbmtune.cluster.storage.uris import Store, open_store
 from cbmtune.datasets.cache import cached_rows
-from cbmtune.datasets.images import Preparation, framed, square, square_mask
-from cbmtune.datasets.manifest import Part, Shard, Split, digest, is_sealed, read_manifest
+from cbmtune.datasets.format.manifest import Part, Shard, Split, digest, is_sealed, read_manifest
+from cbmtune.datasets.format.shards import Index, decode_index, decode_shard
+from cbmtune.datasets.images.preparation import Preparation, framed, square, square_mask
 from cbmtune.datasets.schema import Schema
-from cbmtune.datasets.shards import Index, decode_index, decode_shard
 from cbmtune.datasets.threads import in_threads
 
 BUILTIN = "builtin:digits"
@@ -146,7 +146,7 @@ def open_dataset(uri: str, split: str = "development") -> Dataset:
 def data_store(uri: str) -> Store:
     """Where the files of the data set called `uri` are."""
     if uri == BUILTIN:
-        from cbmtune.datasets.digits import builtin_store
+        from cbmtune.datasets.importing.digits import builtin_store
 
         return builtin_store()
     if uri.startswith("builtin:"):

@@ -172,7 +172,7 @@ class Head:
 @pytest.fixture(scope="module")
 def head():
     """What `cbm-tune cluster up` starts in the checkout, with no environment activated."""
-    from cbmtune.cluster.head import down, up
+    from cbmtune.cluster.runtime.head import down, up
 
     with chdir(ROOT), pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", os.defpath)
@@ -322,7 +322,7 @@ sys.stdin.read()
 @pytest.fixture
 def add_node(with_disks):
     """Joins a Ray node to the cluster at an address, and gives a function that kills it."""
-    from cbmtune.cluster.node import end
+    from cbmtune.cluster.runtime.node import end
 
     with ExitStack() as stack:
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.public import appendicitis, awa2, celeba, cub
-from cbmtune.datasets.recipe import Recipe
-from cbmtune.datasets.tables import Table
+from cbmtune.datasets.spreadsheet.tables import Table
 
 PUBLIC: dict[str, Callable[[Path, Recipe], tuple[Table, Recipe]]] = {
     "appendicitis": appendicitis.load,

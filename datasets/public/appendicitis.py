@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.public.files import find, locate, records
-from cbmtune.datasets.recipe import Recipe
-from cbmtune.datasets.rows import read_text
-from cbmtune.datasets.tables import MissingColumn, Table, read_table
+from cbmtune.datasets.spreadsheet.readers import read_text
+from cbmtune.datasets.spreadsheet.tables import MissingColumn, Table, read_table
 from cbmtune.datasets.words import fold, tidy
 
 KEY = "US_Number"

@@ -6,9 +6,9 @@ Its `trainclasses.txt` is a zero-shot split, which a classifier of all 50 classe
 from pathlib import Path
 
 from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.public.files import locate, matrix, pairs
-from cbmtune.datasets.recipe import Recipe
-from cbmtune.datasets.tables import Table
+from cbmtune.datasets.spreadsheet.tables import Table
 
 
 def load(folder: Path, given: Recipe) -> tuple[Table, Recipe]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.public.files import check_width, find, locate, look_up, pairs, records
-from cbmtune.datasets.recipe import Recipe
-from cbmtune.datasets.tables import Table
+from cbmtune.datasets.spreadsheet.tables import Table
 from cbmtune.datasets.words import fold
 
 _SPLITS = {"0": "train", "1": "val", "2": "test"}

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.public.files import find, locate, look_up, pairs
-from cbmtune.datasets.recipe import Recipe
-from cbmtune.datasets.tables import Table
+from cbmtune.datasets.spreadsheet.tables import Table
 
 # Positions from 0 in attributes.txt. The vote that chose them cannot be repeated exactly.
 KOH_112 = (

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.datasets.rows import read_text
+from cbmtune.datasets.spreadsheet.readers import read_text
 
 
 def find(folder: Path, *names: str) -> Path | None:

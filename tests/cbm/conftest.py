@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from cbmtune.cbm.batches import Member
 from cbmtune.cbm.config import complete
-from cbmtune.cbm.feed import Inputs
-from cbmtune.cbm.pretrained import Pretrained
-from cbmtune.cbm.stack import Stack
+from cbmtune.cbm.encoders.pretrained import Pretrained
+from cbmtune.cbm.training.batches import Member
+from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.stack import Stack
 from cbmtune.datasets.dataset import BUILTIN, open_dataset
 from cbmtune.datasets.schema import Concept
 

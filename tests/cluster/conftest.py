@@ -1,6 +1,6 @@
 import pytest
 
-from cbmtune.cluster.storage import open_store
+from cbmtune.cluster.storage.uris import open_store
 
 
 @pytest.fixture(params=["folder", "s3"])

@@ -10,8 +10,8 @@ if __name__ == "__main__":
     import ray
 
     import cbmtune
-    from cbmtune.cluster.connect import connect
-    from cbmtune.cluster.paths import resolve_output
+    from cbmtune.cluster.runtime.connect import connect
+    from cbmtune.cluster.storage.paths import resolve_output
 
     with connect() as cluster:
         facts = {

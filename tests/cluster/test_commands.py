@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 from click.testing import CliRunner
 
-from cbmtune.cluster import head
-from cbmtune.cluster.storage import open_store
+from cbmtune.cluster.runtime import head
+from cbmtune.cluster.storage.uris import open_store
 from cbmtune.tuning.cli.cluster import cluster_command
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.api import ImportOptions, inspect
 from cbmtune.datasets.dataset import open_dataset
-from cbmtune.datasets.recipe import Recipe
+from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.tuning.cli.data import import_command, inspect_command
 
 BASIC = "--images {id}.png --label y --concepts c"

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from cbmtune.cluster.errors import StorageError, UserError
-from cbmtune.cluster.storage import open_store
-from cbmtune.datasets import writer
+from cbmtune.cluster.storage.uris import open_store
 from cbmtune.datasets.api import inspect
 from cbmtune.datasets.dataset import BUILTIN, open_dataset
-from cbmtune.datasets.manifest import read_manifest
+from cbmtune.datasets.format.manifest import read_manifest
+from cbmtune.datasets.importing import writer
 
 
 @pytest.fixture

@@ -9,10 +9,11 @@ import pytest
 from PIL import Image
 
 import cbmtune
-from cbmtune.cluster.connect import Cluster
-from cbmtune.tuning import driver, joining, watching
-from cbmtune.tuning.tasks import Share
-from cbmtune.tuning.worker import run_task
+from cbmtune.cluster.runtime.connect import Cluster
+from cbmtune.tuning.api import monitor, sweep
+from cbmtune.tuning.execution import connection
+from cbmtune.tuning.search.tasks import Share
+from cbmtune.tuning.worker.run_task import run_task
 
 SMALL = {"concept_layers": "16", "fusion": "mean", "batch": 128, "epochs": [2, 4], "lr": 1e-2}
 TWO_CPUS = Cluster(cpus=2, gpus=0, nodes=1, private=True)
@@ -51,11 +52,11 @@ class Local:
 @pytest.fixture
 def local(tmp_path, monkeypatch):
     runner = Local(tmp_path / "run")
-    monkeypatch.setattr(joining, "connect", lambda **_: nullcontext(runner.cluster))
-    monkeypatch.setattr(driver, "warm_cache", nullcontext)
-    monkeypatch.setattr(watching, "resources", lambda: runner.cluster)
-    monkeypatch.setattr(joining, "require_visible", lambda *_: None)
-    monkeypatch.setattr("cbmtune.tuning.trials.run_trials", runner.run_trials)
+    monkeypatch.setattr(connection, "connect", lambda **_: nullcontext(runner.cluster))
+    monkeypatch.setattr(sweep, "warm_cache", nullcontext)
+    monkeypatch.setattr(monitor, "resources", lambda: runner.cluster)
+    monkeypatch.setattr(connection, "require_visible", lambda *_: None)
+    monkeypatch.setattr("cbmtune.tuning.execution.runner.run_trials", runner.run_trials)
     return runner
 
 

@@ -20,7 +20,7 @@ def cluster_command() -> None:
 )
 def up(port: int) -> None:
     """Start a head on this machine for `ray job submit`, in the current folder."""
-    from cbmtune.cluster import head
+    from cbmtune.cluster.runtime import head
 
     dashboard = head.up(port).dashboard
     program = "python tuning/sweep.py" if Path("tuning/sweep.py").exists() else "cbm-tune sweep"
@@ -32,7 +32,7 @@ def up(port: int) -> None:
 @cluster_command.command()
 def down() -> None:
     """End the head that `up` started, and its jobs. Other Ray processes are left alone."""
-    from cbmtune.cluster import head
+    from cbmtune.cluster.runtime import head
 
     click.echo("The head is down." if head.down() else "No head from `cluster up` is running.")
 
@@ -46,8 +46,8 @@ def down() -> None:
 @click.option("--address", metavar="HOST:PORT", help="The cluster's head, if not RAY_ADDRESS.")
 def check(data: str | None, out: str | None, encoder: str | None, address: str | None) -> None:
     """Try every node: versions, GPUs, storage and encoder weights."""
-    from cbmtune.cluster.check import check as check_nodes
-    from cbmtune.tuning.probing import encoder_probes
+    from cbmtune.cluster.runtime.check import check as check_nodes
+    from cbmtune.tuning.api.encoder_check import encoder_probes
 
     with encoder_probes(encoder, out) as probes:
         reports = check_nodes(data, out, address, probes)

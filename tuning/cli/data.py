@@ -82,7 +82,7 @@ def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
     text. Every match is a view.
     """
     from cbmtune.datasets.api import import_data
-    from cbmtune.tuning.progress import progress
+    from cbmtune.tuning.outputs.progress import progress
 
     source, folder = _source(sources)
     flags["columns"] = _column_rules(flags)
@@ -118,7 +118,7 @@ def inspect_command(
     """Show a data set's counts and audit, and draw its images as a model will see them."""
     from cbmtune.cluster.documents import dump_yaml
     from cbmtune.datasets.api import inspect
-    from cbmtune.datasets.describing import describe
+    from cbmtune.datasets.inspection.audit_text import describe
 
     if not (sheet or no_sheet or recipe or as_json):
         sheet = re.sub(r"[^\w.-]+", "-", Path(data).resolve().name) + "-sheet.png"

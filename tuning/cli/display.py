@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from cbmtune.datasets.words import printable
-from cbmtune.tuning.text import score_text, text_table
+from cbmtune.tuning.outputs.text import score_text, text_table
 
 if TYPE_CHECKING:
-    from cbmtune.tuning.correction import Estimate
-    from cbmtune.tuning.evaluating import Evaluation, Scores
-    from cbmtune.tuning.predicting import Answer
-    from cbmtune.tuning.summary import Curves
+    from cbmtune.tuning.api.evaluate import Evaluation, Scores
+    from cbmtune.tuning.api.predict import Answer
+    from cbmtune.tuning.state.summary import Curves
+    from cbmtune.tuning.stats.bootstrap import Estimate
 
 
 def describe_answer(answer: "Answer") -> str:

@@ -28,17 +28,17 @@ def train_command(words: tuple[str, ...], **options: Any) -> None:
     It is refitted on all development subjects, and calibrated on the run's out-of-fold
     predictions. KEY=VALUE overrides data, seed or a setting.
     """
-    from cbmtune.cluster.paths import resolve_output
-    from cbmtune.tuning.spec import parse_overrides
-    from cbmtune.tuning.training import train
+    from cbmtune.cluster.storage.paths import resolve_output
+    from cbmtune.tuning.api.train import train
+    from cbmtune.tuning.spec.sweep_spec import parse_overrides
 
     overrides = parse_overrides(words)
     if misplaced := overrides.keys() & options.keys():
         raise UserError(f"'{misplaced.pop()}' is not a setting. See `cbm-tune train --help`.")
     card = train(**options, **overrides).card
 
-    from cbmtune.cbm.card_text import decision_text
-    from cbmtune.cbm.model import CARD_TEXT
+    from cbmtune.cbm.saved.card_text import decision_text
+    from cbmtune.cbm.saved.model import CARD_TEXT
 
     place = resolve_output(options["out"])
     mask = " --mask MASK" if card.preparation.cut or card.config.silhouette else ""
@@ -76,10 +76,10 @@ def predict_command(
     corrections = {name: value for name, _, value in (word.partition("=") for word in known)}
 
     from cbmtune.cbm.tables import to_csv
-    from cbmtune.cluster.paths import resolve_output
-    from cbmtune.cluster.storage import open_file
+    from cbmtune.cluster.storage.paths import resolve_output
+    from cbmtune.cluster.storage.uris import open_file
+    from cbmtune.tuning.api.predict import predict, predict_data
     from cbmtune.tuning.cli.display import describe_answer
-    from cbmtune.tuning.predicting import predict, predict_data
 
     if data and out:
         folder, name = open_file(resolve_output(out))
@@ -109,13 +109,13 @@ def evaluate_command(model: str, words: tuple[str, ...], as_json: bool, **option
     agreement=0.5.
     """
     from cbmtune.cluster.documents import validate
-    from cbmtune.datasets.shifts import Shift
-    from cbmtune.tuning.spec import parse_overrides
+    from cbmtune.datasets.shifts.shift import Shift
+    from cbmtune.tuning.spec.sweep_spec import parse_overrides
 
     shift = validate(Shift, parse_overrides(words), "evaluate")
 
+    from cbmtune.tuning.api.evaluate import evaluate
     from cbmtune.tuning.cli.display import describe_evaluation
-    from cbmtune.tuning.evaluating import evaluate
 
     found = evaluate(model, **options, **shift.model_dump())
     click.echo(_json(found) if as_json else describe_evaluation(found))
@@ -132,8 +132,8 @@ def evaluate_command(model: str, words: tuple[str, ...], as_json: bool, **option
 @_TRUST
 def interventions_command(source: str, as_json: bool, **options: Any) -> None:
     """Show how the score changes as concepts are corrected, in several orders."""
+    from cbmtune.tuning.api.interventions import interventions
     from cbmtune.tuning.cli.display import describe_curves
-    from cbmtune.tuning.curves import interventions
 
     curves = interventions(source, **options)
     click.echo(_json(curves) if as_json else describe_curves(curves))

@@ -25,13 +25,13 @@ def sweep_command(words: tuple[str, ...]) -> None:
     SPEC is a YAML file, or a preset such as coop-table1. KEY=VALUE overrides it, as in
     data=breast trials=32 space.lr=1e-3. With neither, the built-in data is searched offline.
     """
-    from cbmtune.tuning.describing import describe_run
-    from cbmtune.tuning.spec import parse_overrides
+    from cbmtune.tuning.outputs.status_text import describe_run
+    from cbmtune.tuning.spec.sweep_spec import parse_overrides
 
     spec = words[0] if words and "=" not in words[0] else None
     overrides = parse_overrides(words[1:] if spec else words)
 
-    from cbmtune.tuning.driver import sweep
+    from cbmtune.tuning.api.sweep import sweep
 
     click.echo(describe_run(sweep(spec, **overrides)))
 
@@ -41,8 +41,8 @@ def sweep_command(words: tuple[str, ...]) -> None:
 @click.option("--top", default=10, type=click.IntRange(1), help="Rows of the leaderboard to show.")
 def status_command(run: str, top: int) -> None:
     """Show a run's progress and leaderboard, live or finished."""
-    from cbmtune.tuning.describing import describe_run
-    from cbmtune.tuning.summary import status
+    from cbmtune.tuning.outputs.status_text import describe_run
+    from cbmtune.tuning.state.summary import status
 
     click.echo(describe_run(status(run), top))
 
@@ -53,6 +53,6 @@ def status_command(run: str, top: int) -> None:
 def best_command(run: str, **choice: Any) -> None:
     """Print the winning configuration, or another, as YAML."""
     from cbmtune.cluster.documents import dump_yaml
-    from cbmtune.tuning.summary import best
+    from cbmtune.tuning.state.summary import best
 
     click.echo(dump_yaml(best(run, **choice).model_dump()), nl=False)

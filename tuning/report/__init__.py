@@ -7,16 +7,16 @@ therefore imports neither torch nor a plotting stack.
 from pathlib import Path
 
 from cbmtune.cluster.errors import StorageError, UserError
-from cbmtune.cluster.storage import open_file, open_store
+from cbmtune.cluster.storage.uris import open_file, open_store
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.tuning.report import correcting
 from cbmtune.tuning.report.blocks import Table
 from cbmtune.tuning.report.rendering import render, sections_of
+from cbmtune.tuning.report.sections import interventions as intervention_section
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.run import read_run
-from cbmtune.tuning.search import read_standings
-from cbmtune.tuning.standings import Standings
-from cbmtune.tuning.summary import SUMMARY, read_summary
+from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.state.leaderboard import Standings
+from cbmtune.tuning.state.run import read_run
+from cbmtune.tuning.state.summary import SUMMARY, read_summary
 
 REPORT = "report.html"
 
@@ -50,14 +50,14 @@ def report(
         raise UserError(f"{stored.store.uri} has no results yet. Try again once its sweep runs.")
     source = Source.read(read_standings(stored), read_summary(stored.store))
     if interventions:
-        source = correcting.with_curves(source, trust)
+        source = intervention_section.with_curves(source, trust)
     sections = sections_of(source)
     if folder:
         for table in (b for s in sections for b in s.blocks if isinstance(b, Table)):
             for export in table.exports():
                 folder.write(export.name, export.content)
     if journal:
-        from cbmtune.tuning.study import study_journal
+        from cbmtune.tuning.outputs.optuna_journal import study_journal
 
         journal[0].write(journal[1], study_journal(source.standings))
     try:

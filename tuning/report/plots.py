@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from cbmtune.cbm.metrics import Array
+from cbmtune.cbm.evaluation.metrics import Array
 
 Json = dict[str, Any]
 COLOURS = ("#0b6aa8", "#d9730d", "#1a9470", "#b5549a", "#6d5bd0", "#a68a00", "#3fa9d6", "#8c564b")

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report import (
     answer,
     correcting,
@@ -18,7 +19,6 @@ from cbmtune.tuning.report import (
 )
 from cbmtune.tuning.report.blocks import Section
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.text import counted
 
 _SECTIONS = (
     answer.section,

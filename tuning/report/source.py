@@ -8,17 +8,17 @@ from functools import cached_property
 import numpy as np
 import pyarrow.parquet as pq
 
-from cbmtune.cbm.metrics import Array
-from cbmtune.cbm.scoring import Prediction
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.scoring import Prediction
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.tuning import kept
-from cbmtune.tuning.ledger import DamagedError
+from cbmtune.tuning.outputs.searched_settings import Searched
 from cbmtune.tuning.report.blocks import Text
-from cbmtune.tuning.run import Run
-from cbmtune.tuning.searched import Searched
-from cbmtune.tuning.standings import Standing, Standings
-from cbmtune.tuning.summary import PREDICTIONS, FiledCurves, Summary
+from cbmtune.tuning.state import artifacts
+from cbmtune.tuning.state.leaderboard import Standing, Standings
+from cbmtune.tuning.state.ledger import DamagedError
+from cbmtune.tuning.state.run import Run
+from cbmtune.tuning.state.summary import PREDICTIONS, FiledCurves, Summary
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Source:
 
     def _from_ledger(self, winner: Standing, dataset: Dataset) -> HeldOut:
         labels = [dataset.labels[subjects] for subjects in self.run.read_folds()]
-        return HeldOut(dataset.schema.classes, labels, kept.read_predictions(self.run, winner))
+        return HeldOut(dataset.schema.classes, labels, artifacts.read_predictions(self.run, winner))
 
     def _from_file(self) -> HeldOut | None:
         """A finished run's own file has the labels, and so stands in for data that has moved."""

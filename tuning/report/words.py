@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from cbmtune.cbm.recipes import Value
+from cbmtune.cbm.registry import Value
 
 _METRICS = {"auroc": "AUROC", "aupr": "AUPR", "f1": "F1"}
 _GREEK = {"alpha": "α", "beta": "β", "gamma": "γ", "lambda": "λ"}

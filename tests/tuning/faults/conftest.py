@@ -12,10 +12,10 @@ from tempfile import TemporaryDirectory
 import pytest
 
 import cbmtune
-from cbmtune.cluster import node
-from cbmtune.cluster.storage import open_store
-from cbmtune.tuning.run import read_run
-from cbmtune.tuning.search import read_standings
+from cbmtune.cluster.runtime import node
+from cbmtune.cluster.storage.uris import open_store
+from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.state.run import read_run
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -46,7 +46,7 @@ main(["sweep", *sys.argv[2:]])
 HEAD = """
 import sys
 from pathlib import Path
-from cbmtune.cluster import node_process as process
+from cbmtune.cluster.runtime import node_process as process
 process._PRIVATE.update(num_cpus=0, no_monitor=sys.argv[2] == "False")
 labels = {"ray.io/node-group": "head"} if sys.argv[3] == "True" else {}
 process._whole_machine = lambda: {"labels": labels}

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.cluster.storage import open_store
-from cbmtune.tuning import worker
+from cbmtune.cluster.storage.uris import open_store
+from cbmtune.tuning.worker import run_task
 
 FILL_CACHE = """
 import os, sys, numpy as np
@@ -44,10 +44,10 @@ def test_data_that_a_node_cannot_read_ends_the_sweep_and_fails_no_fit(local, mak
     data = Path(make_data())
 
     def on_a_node_with_an_empty_mount(task):
-        worker._warm.clear()
+        run_task._warm.clear()
         hidden = data.rename(data.with_name("hidden"))
         data.mkdir()
-        outcome = worker.run_task(task)
+        outcome = run_task.run_task(task)
         hidden.rename(data)
         return outcome
 

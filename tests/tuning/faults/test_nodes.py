@@ -8,7 +8,7 @@ import time
 import pytest
 
 import cbmtune
-from cbmtune.cluster.storage import open_store
+from cbmtune.cluster.storage.uris import open_store
 from cbmtune.datasets.dataset import open_dataset
 
 DEMAND = """
@@ -32,7 +32,7 @@ def test_a_sweep_outlasts_changing_nodes_a_rival_and_an_s3_outage(
     (disk := tmp_path / "disk").mkdir()
     own = {"CBM_TUNE_CACHE": str(disk / "cache"), "TMPDIR": str(disk)}
     address = empty_cluster(managed=True)
-    driver = grid.start(patience={"tuning.shortage": 0}, cwd=disk, **own)
+    driver = grid.start(patience={"tuning.execution.node_wait": 0}, cwd=disk, **own)
     driver.until(lambda: "Waiting for the autoscaler" in driver.output)
     assert demand() == "[{'CPU': 1.0}]"
     assert f"in use by another sweep (process {driver.pid} " in grid.start().ends(1)
@@ -76,14 +76,14 @@ def test_a_late_node_that_cannot_see_out_and_resources_that_no_node_has_end_the_
     )
 
     # The two nodes have enough between them, but a trial runs on one.
-    output = grid.start("resources.cpus=2", patience={"tuning.shortage": 1}).ends(1)
+    output = grid.start("resources.cpus=2", patience={"tuning.execution.node_wait": 1}).ends(1)
     assert "needs 2 CPUs and no GPU, and the cluster's largest node has 1 CPU and no GPU" in output
 
 
 @pytest.mark.long
 def test_an_autoscaler_that_refuses_the_resources_is_believed(grid, empty_cluster):
     empty_cluster(managed=True, monitor=True)
-    output = grid.start("resources.gpus=1", patience={"tuning.shortage": 10}).ends(1)
+    output = grid.start("resources.gpus=1", patience={"tuning.execution.node_wait": 10}).ends(1)
     assert "Error: A trial needs 1 CPU and 1 GPU" in output
 
 

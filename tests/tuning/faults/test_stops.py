@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 import cbmtune
-from cbmtune.cluster import head
-from cbmtune.cluster.node import end
-from cbmtune.cluster.storage import open_store
+from cbmtune.cluster.runtime import head
+from cbmtune.cluster.runtime.node import end
+from cbmtune.cluster.storage.uris import open_store
 
 ROOT = Path(__file__).parents[3]
 RAY = str(Path(sys.executable).with_name("ray"))

@@ -1,0 +1,108 @@
+"""From a network's probabilities to calibrated ones and a label, learnt from held-out subjects."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
+from cbmtune.datasets.schema import Frozen
+
+_OF_LABELS = ("accuracy", "balanced_accuracy", "macro_f1")
+_FLOOR = 1e-12
+_LEAST_SLOPE = 0.01
+"""Above 0, so that calibration never reverses or flattens the order of two-class answers."""
+
+
+class Aim(Frozen):
+    """A rate that the threshold must reach."""
+
+    rate: Literal["sensitivity", "specificity"]
+    value: float = Field(gt=0, le=1)
+
+
+class Calibration(Frozen):
+    """softmax(slope × log p + offsets): a temperature, and a bias that undoes class weights.
+
+    With two classes this is Platt scaling.
+    """
+
+    slope: float
+    offsets: tuple[float, ...]
+
+    def __call__(self, probabilities: Array) -> Array:
+        return np.asarray(np.exp(_log_softmax(self.slope * _logs(probabilities) + self.offsets)))
+
+    @classmethod
+    def fit(cls, probabilities: Array, labels: Array) -> "Calibration":
+        """By maximum likelihood. Platt's soft targets keep it finite when no answer is wrong."""
+        from scipy.optimize import minimize
+
+        logs, classes = _logs(probabilities), probabilities.shape[1]
+        doubt = 1 / (np.bincount(labels)[labels, None] + 2)
+        targets = np.where(np.eye(classes, dtype=bool)[labels], 1 - doubt, doubt / (classes - 1))
+
+        def loss(x: Array) -> tuple[float, Array]:
+            fitted = _log_softmax(x[0] * logs + x[1:])
+            excess = np.exp(fitted) - targets
+            return -(targets * fitted).sum(), np.hstack([(excess * logs).sum(), excess.sum(0)])
+
+        bounds = [(_LEAST_SLOPE, None)] + [(None, None)] * classes
+        slope, *offsets = minimize(loss, np.eye(1 + classes)[0], jac=True, bounds=bounds).x.tolist()
+        return cls(slope=slope, offsets=tuple(offsets))
+
+
+class Decision(Frozen):
+    """The default, with nothing learnt, gives raw probabilities and the likeliest class."""
+
+    calibration: Calibration | None = None
+    threshold: float | None = None
+    """Of two classes, the positive one is called from this calibrated probability up."""
+    aim: Aim | None = None
+
+    @classmethod
+    def fit(cls, probabilities: Array, labels: Array, aim: Aim | None = None) -> "Decision":
+        """Without an aim, the threshold is the positive class's share.
+
+        For calibrated probabilities that maximises sensitivity plus specificity, and it varies
+        less from sample to sample than the best point of an ROC curve does.
+        """
+        calibration = Calibration.fit(probabilities, labels)
+        if probabilities.shape[1] > 2:
+            return cls(calibration=calibration)
+        scores = calibration(probabilities)[:, 1]
+        threshold = _reaching(aim, scores, labels) if aim else float(labels.mean())
+        return cls(calibration=calibration, threshold=threshold, aim=aim)
+
+    def calibrated(self, probabilities: Array) -> Array:
+        return self.calibration(probabilities) if self.calibration else probabilities
+
+    def labels(self, calibrated: Array) -> Array:
+        """[...] the class that is called, from probabilities [..., C]."""
+        if self.threshold is None:
+            return np.asarray(calibrated.argmax(-1))
+        return (calibrated[..., 1] >= self.threshold).astype(int)
+
+    def measure(self, metric: str, labels: Array, calibrated: Array) -> Measured:
+        """A metric of probabilities [..., n, C]. One that counts labels takes them as called."""
+        if metric in _OF_LABELS:
+            calibrated = np.eye(calibrated.shape[-1])[self.labels(calibrated)]
+        return METRICS[metric](labels, calibrated)
+
+
+def _reaching(aim: Aim, scores: Array, labels: Array) -> float:
+    """Midway between the last subject that the aim needs and the next score beyond it."""
+    sign, own = (1, labels == 0) if aim.rate == "specificity" else (-1, labels == 1)
+    needed = max(1, math.ceil(round(aim.value * own.sum(), 6)))
+    last = np.sort(sign * scores[own])[needed - 1]
+    beyond = np.min(sign * scores, where=sign * scores > last, initial=max(sign, 0))
+    return float(sign * (last + beyond) / 2)
+
+
+def _logs(probabilities: Array) -> Array:
+    return np.asarray(np.log(np.maximum(probabilities.astype(float), _FLOOR)))
+
+
+def _log_softmax(scores: Array) -> Array:
+    return np.asarray(scores - np.logaddexp.reduce(scores, -1, keepdims=True))

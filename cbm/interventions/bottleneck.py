@@ -1,0 +1,156 @@
+"""Subjects as a target head sees them. Correcting a concept reruns that head and nothing else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from cbmtune.cbm.config import Config
+from cbmtune.cbm.evaluation.calibration import Decision
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.scoring import Prediction, continuous_columns
+from cbmtune.cbm.heads import Outputs, TargetHead
+from cbmtune.cbm.training.inference import Logits
+from cbmtune.cbm.training.targets import Balance
+from cbmtune.datasets.schema import Schema
+
+_CERTAIN = 3.0
+"""The logit of a concept value that no training subject has."""
+_MOST_GAIN = 20.0
+_AT_ONCE = 512
+
+
+class Scale(BaseModel):
+    """From a concept's true value to what the target head reads, with a number per column."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    centre: list[float]
+    spread: list[float]
+    absent: list[float]
+    present: list[float]
+
+    @classmethod
+    def of(cls, balance: Balance, config: Config, logits: Array, truth: Array) -> "Scale":
+        """From training subjects' predicted logits and true values [n, K]."""
+        if config.bottleneck == "logits":
+            values = _stand_ins(logits, truth)
+        elif config.bottleneck == "hard" or config.taught(config.stages[-1]):
+            values = np.repeat([[0], [1]], truth.shape[1], 1)
+        else:  # Its head may never have seen a probability near 0 or 1.
+            values = _stand_ins(torch.from_numpy(logits).sigmoid().numpy(), truth).clip(0, 1)
+        absent, present = values.tolist()
+        centre, spread = balance.centre.tolist(), balance.spread.tolist()
+        return cls(centre=centre, spread=spread, absent=absent, present=present)
+
+
+def _stand_ins(logits: Array, truth: Array) -> Array:
+    """[2, K] the logits, or probabilities, that stand for an absent and for a present concept.
+
+    The mean logits of those who have each value rank subjects well. But they lie the closer
+    together the harder concepts are to predict, so that a corrected subject would look like an
+    average one, and get the commonest class. One gain for all concepts therefore moves them apart,
+    until corrected logits vary as much as predicted ones, in the directions in which those vary.
+    """
+    has = np.stack([truth == 0, truth == 1])
+    known, counts = has.any(0), has.sum(1)
+    known &= (known | np.isnan(truth)).all(0)  # A continuous concept has no part in it.
+    centre = np.sum(logits * known, 0, float) / np.maximum(known.sum(0), 1)
+    predicted = (logits - centre) * known
+    offsets = (has * predicted).sum(1) / np.maximum(counts, 1)
+    corrected = (has * offsets[:, None]).sum(0)
+    directions = predicted.T @ predicted
+    wanted, reached = (directions**2).sum(), (directions * (corrected.T @ corrected)).sum()
+    gain = min(np.sqrt(wanted / reached), _MOST_GAIN) if reached > 0 else 1
+    return np.where(counts > 0, centre + gain * offsets, [[-_CERTAIN], [_CERTAIN]])
+
+
+def as_prediction(logits: Logits, schema: Schema, scale: Scale | Balance) -> Prediction:
+    """Probabilities from logits, and continuous concepts in their own units."""
+    concepts = torch.from_numpy(logits.concepts).sigmoid().numpy()
+    numbers = (logits.concepts * scale.spread + scale.centre).astype(np.float32)
+    return Prediction(
+        torch.from_numpy(logits.classes).softmax(-1).numpy(),
+        np.where(continuous_columns(schema), numbers, concepts),
+    )
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    """`head` is a stack of one, on the CPU, in evaluation mode."""
+
+    head: TargetHead
+    logits: Logits
+    schema: Schema
+    scale: Scale
+
+    @property
+    def dropped(self) -> Array:
+        return self.logits.dropped
+
+    @torch.no_grad()
+    def decide(self, known: Array | None = None) -> Prediction:
+        """The prediction when `known` [K] or [n, K] replaces the concepts where it is not NaN."""
+        logits, scale = self.logits, self.scale
+        known = np.broadcast_to(np.nan if known is None else known, logits.concepts.shape)
+        unknown = np.isnan(known)
+        if not unknown.all():
+            values = np.where(known == 1, scale.present, scale.absent)
+            numbers = (known - scale.centre) / scale.spread
+            values = np.where(continuous_columns(self.schema) | unknown, numbers, values)
+            parts = [slice(start, start + _AT_ONCE) for start in range(0, len(known), _AT_ONCE)]
+            outs = [self.head(_outputs(logits.of(part)), _tensor(values[part])) for part in parts]
+            concepts = torch.cat([out.concepts[0] for out in outs]).numpy()
+            classes = torch.cat([out.classes[0] for out in outs]).numpy()
+            logits = Logits(concepts, logits.side, classes, logits.dropped)
+        own = as_prediction(logits, self.schema, scale)
+        return Prediction(own.classes, np.where(unknown, own.concepts, known).astype(np.float32))
+
+    def weights(self) -> Array:
+        """[n, K] each concept's |weight|, summed over the classes; for a deep head, |gradient|."""
+        out = _outputs(self.logits)
+        with torch.enable_grad():
+            values = self.head.bottleneck(out.concepts).requires_grad_()
+            totals = self.head.scores(values, out.side).sum((0, 1))
+            each = (torch.autograd.grad(total, values, retain_graph=True)[0] for total in totals)
+            return np.asarray(sum(gradient[0].abs() for gradient in each))
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A model's members before the same subjects. They are calibrated, then averaged."""
+
+    members: Sequence[Bottleneck]
+    decision: Decision
+
+    @property
+    def schema(self) -> Schema:
+        return self.members[0].schema
+
+    @property
+    def dropped(self) -> Array:
+        return _mean([member.dropped for member in self.members])
+
+    def decide(self, known: Array | None = None) -> Prediction:
+        each = [member.decide(known) for member in self.members]
+        classes = _mean([self.decision.calibrated(own.classes) for own in each])
+        return Prediction(classes, _mean([own.concepts for own in each]))
+
+    def weights(self) -> Array:
+        return _mean([member.weights() for member in self.members])
+
+
+def _mean(arrays: Sequence[Array]) -> Array:
+    """Summed in float64, so that equal values stay as they are."""
+    return np.asarray(np.mean(arrays, 0, float), arrays[0].dtype)
+
+
+def _tensor(values: Array) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32)[None]
+
+
+def _outputs(logits: Logits) -> Outputs:
+    return Outputs(_tensor(logits.concepts), _tensor(logits.side) if logits.side.size else None)

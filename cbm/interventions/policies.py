@@ -1,0 +1,97 @@
+"""Correcting concepts one after another: in which order, by whom, and what it does to the answer.
+
+A categorical concept is corrected as a whole. G is the number of concepts, K of their columns.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
+from cbmtune.cbm.evaluation.scoring import INTERVENTION_AREA, continuous_columns
+from cbmtune.cbm.interventions.bottleneck import Bottleneck, Panel
+from cbmtune.datasets.schema import Schema
+
+_STEPS = 20
+
+
+def _by_concept(values: Array, schema: Schema) -> Array:
+    """[n, K] to [n, G], by each concept's highest column."""
+    return np.maximum.reduceat(values, [columns.start for columns in schema.slices], 1)
+
+
+def uncertainty(bottleneck: Bottleneck | Panel) -> Array:
+    """CUS [n, G]: the entropy in bits of the mean prediction under dropout. 0 for a number."""
+    p = np.clip(bottleneck.dropped, 1e-7, 1 - 1e-7)
+    entropy = -(p * np.log2(p) + (1 - p) * np.log2(1 - p))
+    return _by_concept(entropy * ~continuous_columns(bottleneck.schema), bottleneck.schema)
+
+
+def influence(bottleneck: Bottleneck | Panel) -> Array:
+    """CWS [n, G]: probability × weight, scaled to a maximum of 1 for each subject."""
+    schema = bottleneck.schema
+    p = np.where(continuous_columns(schema), 1, bottleneck.decide().concepts)
+    scores = _by_concept(p * bottleneck.weights(), schema)
+    return np.asarray(scores / np.maximum(scores.max(1, keepdims=True), 1e-30))
+
+
+def priorities(
+    bottleneck: Bottleneck | Panel,
+    mix: tuple[float, float, float],
+    certainties: Array | None = None,
+) -> Array:
+    """[n, G] k1 CUS + k2 CWS + k3 SCS, where SCS is the supervisor's certainty [n, K]."""
+    scores = mix[0] * uncertainty(bottleneck) + mix[1] * influence(bottleneck)
+    if certainties is None:
+        return scores
+    return scores + mix[2] * _by_concept(np.nan_to_num(certainties), bottleneck.schema)
+
+
+def supervise(truth: Array, schema: Schema, error: float, random: np.random.Generator) -> Array:
+    """The values that a supervisor gives who is wrong at this rate."""
+    said = truth.copy()
+    for concept, columns in zip(schema.concepts, schema.slices, strict=True):
+        values = truth[:, columns]
+        given = ~np.isnan(values[:, 0])
+        wrong = np.flatnonzero(given & (random.random(len(values)) < error))
+        if concept.kind == "binary":
+            said[wrong, columns] = 1 - values[wrong]
+        elif concept.kind == "categorical":
+            count = values.shape[1]
+            other = values[wrong].argmax(1) + random.integers(1, count, len(wrong))
+            said[wrong, columns] = np.eye(count)[other % count]
+        elif len(wrong):
+            said[wrong, columns] = random.choice(values[given], len(wrong))
+    return said
+
+
+def steps(schema: Schema) -> list[int]:
+    """The numbers of concepts at which a curve is scored: all, or 21 evenly spaced."""
+    count = len(schema.concepts)
+    return sorted({round(step * count / _STEPS) for step in range(_STEPS + 1)})
+
+
+def correct(bottleneck: Bottleneck | Panel, said: Array, priority: Array) -> Iterator[Array]:
+    """Class probabilities [n, C] at each of `steps`, highest priority first and blanks last."""
+    schema = bottleneck.schema
+    priority = np.where(np.isnan(_by_concept(said, schema)), -np.inf, priority)
+    places = np.argsort(np.argsort(-priority, 1, kind="stable"), 1)
+    places = np.repeat(places, [len(concept.columns) for concept in schema.concepts], 1)
+    for count in steps(schema):
+        yield bottleneck.decide(np.where(places < count, said, np.nan)).classes
+
+
+def area(curve: Measured, schema: Schema) -> Measured:
+    """The mean height of a curve [steps]."""
+    at = np.array(steps(schema)) / len(schema.concepts)
+    return Measured(*(np.trapezoid(part, at, axis=0) for part in curve))
+
+
+def intervention_scores(
+    bottleneck: Bottleneck | Panel, truth: Array, labels: Array
+) -> dict[str, Measured]:
+    """The metrics with every concept corrected, and the area under AUROC in a random order."""
+    order = np.random.default_rng(0).random((len(labels), len(bottleneck.schema.concepts)))
+    answers = np.stack(list(correct(bottleneck, truth, order)))
+    scores = {f"intervened_{name}": metric(labels, answers[-1]) for name, metric in METRICS.items()}
+    return scores | {INTERVENTION_AREA: area(METRICS["auroc"](labels, answers), bottleneck.schema)}

@@ -1,0 +1,74 @@
+"""Everything about a model but its weights, as `model.json` holds it."""
+
+import numpy as np
+from pydantic import Field
+
+from cbmtune.cbm.config import Config
+from cbmtune.cbm.evaluation.calibration import Decision
+from cbmtune.cbm.interventions.bottleneck import Scale
+from cbmtune.cluster.storage.formats import Format
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.datasets.images.preparation import Preparation
+from cbmtune.datasets.schema import Frozen, Schema
+
+FORMAT = Format("model", "model.json", 1, "train")
+
+
+class TrainingData(Frozen):
+    uri: str
+    fingerprint: str
+    classes: tuple[int, ...]
+    """How many subjects each class has."""
+    views: int
+    groups: int
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "TrainingData":
+        counts = np.bincount(dataset.labels, minlength=len(dataset.schema.classes))
+        return cls(
+            uri=dataset.uri,
+            fingerprint=dataset.fingerprint,
+            classes=tuple(counts.tolist()),
+            views=len(dataset.view_hashes),
+            groups=len(np.unique(dataset.groups)),
+        )
+
+
+class Evidence(Frozen):
+    """What a run measured of this configuration on out-of-fold subjects."""
+
+    run: str
+    id: str
+    folds: int
+    tried: int
+    """The run's configurations."""
+    metric: str
+    raw: float | None
+    """The fold mean, where it is defined."""
+    corrected: float | None = None
+    """Only the winner of a search that has ended has this and its 95% `interval`."""
+    interval: tuple[float, float] | None = None
+    rates: dict[str, float]
+    """Sensitivity and specificity at the threshold."""
+    log_loss: tuple[float, float]
+    """Before and after calibration."""
+
+
+class Card(Frozen):
+    format: int = FORMAT.version
+    version: str
+    config: Config
+    architecture: str
+    positions: int = Field(ge=1, le=8)
+    """How many views have an encoder of their own."""
+    meaning: Schema
+    preparation: Preparation
+    data: TrainingData
+    ensemble: bool = False
+    scales: tuple[Scale, ...] = Field(min_length=1)
+    """One for each member: a refitted model has one, and an ensemble one for each fold."""
+    decision: Decision = Decision()
+    evidence: Evidence | None = None
+    untested: str = "it does not come from a run"
+    """Why it has no evidence and no calibration; empty where it has them."""
+    weights_sha256: str = ""

@@ -1,0 +1,121 @@
+"""The model card: a `Card` as Markdown. Users' text stands only in tables, which escape it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from cbmtune.cbm.saved.card import Card
+from cbmtune.cbm.tables import to_markdown
+
+
+def markdown(card: Card) -> str:
+    sections = {
+        "Purpose": _purpose(card),
+        "Training data": _data(card),
+        "Score": _score(card),
+        "Probabilities and labels": decision_text(card),
+        "Concepts": _concepts(card),
+        "Configuration": [_table(("Setting", "Value"), card.config.settings().items())],
+        "Limits": ["\n".join(f"- {limit}" for limit in _limits(card))],
+    }
+    parts = ["\n\n".join([f"## {title}", *own]) for title, own in sections.items()]
+    return "\n\n".join(["# Model card", *parts]) + "\n"
+
+
+def decision_text(card: Card) -> Iterator[str]:
+    """How probabilities and labels come about, in paragraphs."""
+    decision, evidence = card.decision, card.evidence
+    if evidence is None:
+        yield (
+            f"The model has no out-of-fold predictions, because {card.untested}. Its "
+            "probabilities are not calibrated, and its label is the likeliest class."
+        )
+        return
+    before, after = evidence.log_loss
+    yield (
+        "Probabilities are calibrated on the run's out-of-fold predictions, whose log loss went "
+        f"from {before:.3f} to {after:.3f}."
+    )
+    if decision.threshold is None:
+        yield "The label is the likeliest class."
+        return
+    aim = decision.aim
+    reason = "is that class's share, and so weighs sensitivity and specificity equally"
+    reason = f"was set for a {aim.rate} of {aim.value:g}" if aim else reason
+    rates = " and ".join(f"{name} was {value:.3f}" for name, value in evidence.rates.items())
+    yield (
+        "The positive class is called from a probability of "
+        f"{decision.threshold:.3f} up. This threshold {reason}. On the predictions that it was "
+        f"fitted to, {rates}."
+    )
+
+
+def _purpose(card: Card) -> Iterator[str]:
+    recipe = card.config.recipe
+    source = "recorded concepts" if recipe.oracle else "images"
+    way = " It first predicts the concepts below, which you can correct." if recipe.competes else ""
+    yield f"From one subject's {source}, this model chooses one of these classes.{way}"
+    names = list(card.meaning.classes)
+    names[-1] += " (positive)" if len(names) == 2 else ""
+    yield _table(("Class", "Training subjects"), zip(names, card.data.classes, strict=True))
+    made = "was trained on all of those subjects"
+    if card.ensemble:
+        made = f"is the mean of the {len(card.scales)} fold model(s) of a run"
+    yield f"It {made}. It was made with cbm-tune {card.version}."
+
+
+def _data(card: Card) -> Iterator[str]:
+    data = card.data
+    steps = ", ".join(f"{step}={how}" for step, how in card.preparation.model_dump().items() if how)
+    yield f"{sum(data.classes):,} subjects in {data.groups:,} groups, with {data.views:,} views."
+    yield _table(("Data", "Fingerprint", "Preparation"), [(data.uri, data.fingerprint, steps)])
+
+
+def _score(card: Card) -> Iterator[str]:
+    if (found := card.evidence) is None:
+        yield "None. Measure it on new subjects with `cbm-tune evaluate`."
+        return
+    if found.corrected is not None and found.interval:
+        low, high = found.interval
+        yield (
+            f"**{found.metric} {found.corrected:.3f}** (95% interval {low:.3f} to {high:.3f}), "
+            "corrected for the choice of the winner."
+        )
+    else:
+        yield "It has no corrected score: only the winner of a search that has ended has one."
+    mean = "undefined" if found.raw is None else f"{found.raw:.3f}"
+    yield (
+        f"Its mean {found.metric} over {found.folds} fold(s) was {mean}, which selection flatters. "
+        "Scores are those of single fold models, before calibration and at the likeliest class."
+    )
+    yield _table(("Run", "Configuration", "Out of"), [(found.run, found.id, found.tried)])
+
+
+def _concepts(card: Card) -> Iterator[str]:
+    if not card.config.recipe.has_concepts:
+        yield "None: this model is a black box."
+        return
+    rows = ((c.name, ", ".join(c.values) or "a number") for c in card.meaning.concepts)
+    yield _table(("Concept", "Values"), rows)
+
+
+def _limits(card: Card) -> Iterator[str]:
+    config = card.config
+    yield (
+        "Nothing here was measured on a test split. Other sites, scanners or populations may score "
+        "lower: check with `cbm-tune evaluate --by`."
+    )
+    yield "It answers for any image, including one unlike its training data."
+    if card.evidence:
+        yield "The calibration holds where the classes are as common as in the training data."
+    if config.recipe.competes:
+        yield (
+            "Concept probabilities are not calibrated. The label's calibration and threshold are "
+            "not fitted to corrected concepts: see their effect with `cbm-tune interventions`."
+        )
+        if config.training == "joint" or config.bottleneck != "hard":
+            yield "A concept's score can carry other signs too, and the label may rest on those."
+    yield "It is for research, and has not been validated for clinical use."
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [header, *([str(cell) for cell in row] for row in rows)]
+    return to_markdown(cells, [False] * len(header)).decode().rstrip()

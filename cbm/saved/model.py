@@ -1,0 +1,158 @@
+"""A trained model: saved as safetensors and JSON, loaded with neither Ray nor a network."""
+
+import copy
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from safetensors.torch import load, save
+from torch import Tensor
+
+from cbmtune.cbm.encoders.encoder import Encoder, Encoders
+from cbmtune.cbm.encoders.pretrained import Pretrained
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.heads import Blueprint
+from cbmtune.cbm.interventions.bottleneck import Bottleneck, Panel
+from cbmtune.cbm.parts import Heads
+from cbmtune.cbm.plugins import require_consent
+from cbmtune.cbm.saved.card import FORMAT, Card
+from cbmtune.cbm.saved.card_text import markdown
+from cbmtune.cbm.training.features import Feed, Views, send
+from cbmtune.cbm.training.inference import Logits, infer
+from cbmtune.cbm.training.stack import default_device
+from cbmtune.cluster.documents import validate
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.cluster.storage.uris import Store, open_store
+
+WEIGHTS, CARD_TEXT = "model.safetensors", "model-card.md"
+_SUBJECTS_AT_ONCE = 16
+
+Weights = Mapping[str, Tensor]
+
+
+def serialise(weights: Weights) -> bytes:
+    return save({name: value.detach().cpu().contiguous() for name, value in weights.items()})
+
+
+def frozen_state(encoder: Encoders) -> dict[str, Tensor]:
+    """What training leaves as it is, and so is the same in every copy and every fold."""
+    first = encoder.each[0]
+    trained = first.trained_state()
+    return {name: value for name, value in first.state_dict().items() if name not in trained}
+
+
+@dataclass(frozen=True)
+class _Member:
+    encoder: Encoders
+    heads: Heads
+
+    def answer(self, feed: Feed, doubt: bool) -> Logits:
+        """For all the subjects of a feed of the frozen part's output."""
+
+        def encode(views: Views) -> Tensor:
+            vectors: Tensor = self.encoder(views.rows, views.positions)
+            return vectors
+
+        subjects, copies = [np.arange(len(feed.counts))], np.zeros(1, int)
+        return infer(self.heads, encode, feed, subjects, copies, _SUBJECTS_AT_ONCE, doubt)[0]
+
+
+@dataclass(frozen=True)
+class Model:
+    """One refitted member, or one for each fold. They share the encoder's frozen part."""
+
+    card: Card
+    members: tuple[_Member, ...]
+    seen: Array
+    """The first 64 bits of each training view's hash, by which `evaluate` knows them again."""
+
+    @classmethod
+    def of(cls, card: Card, frozen: Weights, trained: list[Weights], seen: Array) -> "Model":
+        """From `frozen_state`, and each member's `Stack.weights`."""
+        config, device = card.config, default_device()
+        start = Encoder(config, Pretrained(architecture=card.architecture), "float32")
+        start.load_state_dict({**start.trained_state(), **frozen})
+        members: list[_Member] = []
+        for weights in trained:
+            if members and config.finetune == "none":
+                encoder = members[0].encoder
+            else:
+                encoder = Encoders(start, card.positions, config.branches).eval()
+            own = encoder.trained_state()
+            for name, tensor in own.items():
+                tensor.copy_(weights[name])
+            heads = Heads(Blueprint(config, card.meaning, [(0,)], encoder.width), "joint").eval()
+            heads.load_state_dict({name: w for name, w in weights.items() if name not in own})
+            members.append(_Member(encoder.to(device), heads.to(device)))
+        return cls(card, tuple(members), seen)
+
+    @classmethod
+    def load(cls, uri: str, trust: bool = False) -> "Model":
+        """`trust` lets it import a user's own encoder or model."""
+        store = open_store(uri)
+        card = validate(Card, FORMAT.read(store), f"{store.uri}/{FORMAT.file}")
+        require_consent([card.config.model, card.architecture], trust, store.uri)
+        content = store.read(WEIGHTS) if store.exists(WEIGHTS) else b""
+        if hashlib.sha256(content).hexdigest() != card.weights_sha256:
+            raise UserError(f"{store.uri}/{WEIGHTS} is missing or damaged. Copy or train it again.")
+        weights = load(content)
+
+        def part(prefix: str) -> Weights:
+            return {n.removeprefix(prefix): w for n, w in weights.items() if n.startswith(prefix)}
+
+        trained = [part(f"member.{number}.") for number in range(len(card.scales))]
+        return cls.of(card, part("frozen."), trained, weights["seen"].numpy())
+
+    def save(self, store: Store) -> None:
+        """`model.json` is written last, so that a half-saved model never looks whole."""
+        parts = {"frozen": frozen_state(self.members[0].encoder)}
+        for number, member in enumerate(self.members):
+            parts[f"member.{number}"] = member.heads.state_dict() | member.encoder.trained_state()
+        weights = {f"{part}.{n}": w for part, own in parts.items() for n, w in own.items()}
+        content = serialise(weights | {"seen": torch.from_numpy(self.seen)})
+        card = self.card.model_copy(update={"weights_sha256": hashlib.sha256(content).hexdigest()})
+        store.write(WEIGHTS, content)
+        store.write(CARD_TEXT, markdown(card).encode())
+        store.write(FORMAT.file, card.model_dump_json(indent=2, by_alias=True).encode())
+
+    def corrections(self, typed: Mapping[str, str]) -> Array:
+        """[K] concept values as a user types them, NaN for the concepts that are not named."""
+        schema = self.card.meaning
+        pairs = zip(schema.concepts, schema.slices, strict=True)
+        known = {concept.name.casefold(): (concept, columns) for concept, columns in pairs}
+        values = np.full(len(schema.columns), np.nan, np.float32)
+        for name, text in typed.items():
+            if name.strip().casefold() not in known:
+                names = [concept.name for concept in schema.concepts]
+                raise UserError(f"The model has no concept '{name}'. {nearest(name, names)}")
+            concept, columns = known[name.strip().casefold()]
+            values[columns] = concept.encode(text)
+        return values
+
+    def look(self, pixels: Array, offsets: Array, doubt: bool = False) -> Panel:
+        """Run everything below the target heads on packed views."""
+        feeds, card = self._frozen(pixels, offsets), self.card
+        answers = [[member.answer(feed, doubt) for member in self.members] for feed in feeds]
+        bottlenecks = []
+        for member, scale, *own in zip(self.members, card.scales, *answers, strict=True):
+            head = copy.deepcopy(member.heads.upper).cpu()
+            bottlenecks.append(Bottleneck(head, Logits.joined(own), card.meaning, scale))
+        return Panel(bottlenecks, card.decision)
+
+    def _frozen(self, pixels: Array, offsets: Array) -> Iterator[Feed]:
+        """The frozen part's output, for a few subjects at a time."""
+        first = self.members[0].encoder.each[0]
+        device = first.mean.device
+        counts = Feed(pixels[:0], offsets, device).for_fusion(self.card.config.fusion).counts
+        for start in range(0, len(counts), _SUBJECTS_AT_ONCE):
+            own = counts[start : start + _SUBJECTS_AT_ONCE]
+            views = [pixels[at : at + n] for at, n in zip(offsets[start:], own, strict=False)]
+            rows = first.frozen(send(np.concatenate(views), device))
+            yield Feed(rows.cpu().numpy(), np.cumsum([0, *own]), device)
+
+
+def short_hashes(view_hashes: Array) -> Array:
+    """Views' hexadecimal hashes, cut to one integer each."""
+    return np.frombuffer(bytearray.fromhex("".join(view_hashes.astype("U16"))), "<i8")

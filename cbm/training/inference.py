@@ -1,0 +1,73 @@
+"""Running heads over many subjects, for a stack and for a saved model alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.layers import stream
+from cbmtune.cbm.parts import Heads
+from cbmtune.cbm.training.features import Feed, Views
+
+_DOUBT_PASSES, _DOUBT_RATE = 20, 0.2
+
+
+@dataclass(frozen=True)
+class Logits:
+    """One member's raw answers for n subjects. What it does not have is [n, 0]."""
+
+    concepts: Array
+    side: Array
+    classes: Array
+    dropped: Array
+    """[n, K] concept probabilities, averaged over passes with dropout."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Logits"]) -> "Logits":
+        return cls(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+
+    def of(self, subjects: Array | slice) -> "Logits":
+        return Logits(*(values[subjects] for values in vars(self).values()))
+
+    @property
+    def finite(self) -> bool:
+        return all(np.isfinite(values).all() for values in vars(self).values())
+
+
+@torch.no_grad()
+def infer(
+    heads: Heads,
+    encode: Callable[[Views], Tensor],
+    feed: Feed,
+    subjects: Sequence[Array],
+    copies: Array,
+    at_once: int,
+    doubt: bool = False,
+) -> list[Logits]:
+    """Each member's answers for its own subjects. `doubt` asks for the passes with dropout."""
+    heads.eval()
+    table = np.full((len(subjects), max(map(len, subjects))), -1)
+    for row, own in zip(table, subjects, strict=True):
+        row[: len(own)] = own
+    masks = torch.empty(0)
+    if doubt and heads.lower is not None:
+        kept = stream((), "doubt").random((_DOUBT_PASSES, heads.lower.width)) >= _DOUBT_RATE
+        masks = torch.tensor(kept / (1 - _DOUBT_RATE), dtype=torch.float32, device=feed.device)
+    parts = (table[:, start : start + at_once] for start in range(0, table.shape[1], at_once))
+    found = []
+    for views in feed.ahead(feed.gather(part, copies) for part in parts):
+        vectors = views.arrange(encode(views))
+        out = heads(vectors, views.present)
+        passes = [heads(vectors, views.present, mask).concepts.sigmoid() for mask in masks]
+        answers = (
+            out.concepts,
+            out.side,
+            out.classes,
+            torch.stack(passes).mean(0) if passes else None,
+        )
+        found.append([out.concepts[..., :0] if each is None else each for each in answers])
+    whole = [torch.cat(each, 1).cpu().numpy() for each in zip(*found, strict=True)]
+    return [Logits(*(each[i, : len(own)] for each in whole)) for i, own in enumerate(subjects)]

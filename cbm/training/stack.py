@@ -1,0 +1,255 @@
+"""The one training loop. It trains a stack of models; a large model is a stack of one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbmtune.cbm.config import Stage
+from cbmtune.cbm.encoders.encoder import Encoders
+from cbmtune.cbm.encoders.pretrained import Pretrained
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.heads import Blueprint
+from cbmtune.cbm.interventions.bottleneck import Bottleneck, Scale
+from cbmtune.cbm.layers import stream
+from cbmtune.cbm.parts import Heads
+from cbmtune.cbm.training.batches import Batch, Batches, Member
+from cbmtune.cbm.training.early_stopping import Patience, inner_split
+from cbmtune.cbm.training.ema import Averager
+from cbmtune.cbm.training.features import Feed, Inputs, Views
+from cbmtune.cbm.training.inference import Logits, infer
+from cbmtune.cbm.training.losses import Loss
+from cbmtune.cbm.training.optimiser import Optimiser, Pace
+from cbmtune.cbm.training.targets import Balance
+from cbmtune.datasets.dataset import Dataset
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Stack:
+    """Members that share a `Config.stack_key`, with their optimiser and their place in training.
+
+    `encoder` is the part that is trained; where it is None, the feed holds finished vectors.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        stage: Stage,
+        dataset: Dataset,
+        feed: Feed,
+        encoder: Encoders | None = None,
+    ) -> None:
+        assert encoder is None or len(members) == 1
+        self.members, self.stage, self.dataset = list(members), stage, dataset
+        self.feed, self.encoder, config = feed, encoder, members[0].config
+        width = feed.rows.shape[1] if encoder is None else encoder.width
+        self.plan = Blueprint(config, dataset.schema, [m.seed for m in members], width)
+        self.heads = Heads(self.plan, stage).to(feed.device)
+        shared = 0 if self.heads.lower is None else self.heads.lower.width
+        self.patience, self.watched = Patience(len(members), config.plateau, config.patience), None
+        if config.plateau or config.patience:
+            members, inner = zip(*(inner_split(m, dataset.groups) for m in members), strict=True)
+            self.watched = Batches(inner, stage, dataset, feed, 0, members)
+        self.batches = Batches(members, stage, dataset, feed, shared, members)
+        self.lengths = [member.steps for member in members]
+        self.loss = Loss([m.config for m in members], stage, self.batches.truth.continuous)
+        self.optimisers = [
+            Optimiser([p for p in part.parameters() if p.requires_grad], config.optimiser)
+            for part in (self.heads, encoder)
+            if part is not None
+        ]
+        self.averager = None
+        if encoder is not None and config.average:
+            self.averager = Averager(list(self.weights(0).values()))
+        self.epoch = self.step = 0
+        self.loss_sum = torch.zeros(len(members), device=feed.device)
+
+    @staticmethod
+    def on_views(
+        members: Sequence[Member], stage: Stage, inputs: Inputs, pretrained: Pretrained
+    ) -> "Stack":
+        """A joint or a concept stage."""
+        config = members[0].config
+        encoder = None if config.finetune == "none" else inputs.encoder(config, pretrained)
+        kind = _Solved if config.recipe.solver else Stack
+        stack = kind(members, stage, inputs.dataset, inputs.feed(config, pretrained), encoder)
+        if isinstance(stack, _Solved):
+            stack.clip = pretrained.clip
+        if (standardiser := stack.heads.standardiser) is not None:
+            parts = {member.seed: member.subjects for member in members}
+            moments = {seed: stack.feed.moments(subjects) for seed, subjects in parts.items()}
+            for index, member in enumerate(members):
+                standardiser.fit(index, *moments[member.seed])
+        return stack
+
+    @staticmethod
+    def on_concepts(members: Sequence[Member], inputs: Inputs, below: Sequence[Array]) -> "Stack":
+        """A target stage, given each member's concept logits and side values, joined [N, ...]."""
+        feed = Feed(np.concatenate(below), np.arange(len(inputs.dataset) + 1), inputs.device)
+        members = [replace(member, copy=copy) for copy, member in enumerate(members)]
+        return Stack(members, "target", inputs.dataset, feed)
+
+    def steps(self) -> Iterator[None]:
+        """Train to the end of the current epoch, pausing after each step but the last.
+
+        Between epochs, a model whose weights are averaged holds the average.
+        """
+        if any(self.patience.factors()):
+            if self.step == 0:
+                self.loss_sum.zero_()
+                if self.averager:
+                    self.averager.swap()
+            self._begin()
+            for batch in self.feed.ahead(islice(self.batches.epoch(self.epoch), self.step, None)):
+                loss = self._loss(batch, self._generator())
+                loss.sum().backward()
+                for optimiser in self.optimisers:
+                    optimiser.step(self.step)
+                self.loss_sum += loss.detach()
+                self.step += 1
+                if self.averager:
+                    self.averager.note(self.epoch * self.lengths[0] + self.step)
+                if self.step < max(self.lengths):
+                    yield
+            if self.averager:
+                self.averager.swap()
+            self._watch()
+        self.epoch, self.step = self.epoch + 1, 0
+
+    def train(self, epochs: int) -> None:
+        """Train until `epochs` are done."""
+        while self.epoch < epochs:
+            for _ in self.steps():
+                pass
+
+    def losses(self) -> list[float]:
+        """Each member's mean loss in the last epoch that ran."""
+        return [a / b for a, b in zip(self.loss_sum.tolist(), self.lengths, strict=True)]
+
+    def balance(self, member: int) -> Balance:
+        return self.batches.balances[int(self.batches.part_of[member])]
+
+    def predict(self, subjects: Sequence[Array], doubt: bool = False) -> list[Logits]:
+        """Each member's answers for its own list of subjects."""
+        at_once = 128 if self.encoder is None else max(32, self.batches.batch)
+        if self.encoder is not None:
+            self.encoder.eval()
+        copies = self.batches.copies
+        return infer(self.heads, self._encode, self.feed, subjects, copies, at_once, doubt)
+
+    def bottleneck(self, member: int, everyone: Logits, subjects: Array) -> Bottleneck:
+        """Some subjects before a member's target head, from its answers for all subjects."""
+        own, train = self.members[member], self.members[member].subjects
+        heads = Heads(replace(self.plan, seeds=[own.seed]), "target").eval()
+        heads.load_state_dict(
+            {n: w for n, w in self.weights(member).items() if n.startswith("upper.")}
+        )
+        logits, truth = everyone.concepts[train], self.dataset.concepts[train]
+        scale = Scale.of(self.balance(member), own.config, logits, truth)
+        assert heads.upper is not None
+        return Bottleneck(heads.upper, everyone.of(subjects), self.dataset.schema, scale)
+
+    def weights(self, member: int) -> dict[str, Tensor]:
+        """What training has changed in one member, as a stack of one."""
+        heads = {name: value[member, None] for name, value in self.heads.state_dict().items()}
+        return heads | ({} if self.encoder is None else self.encoder.trained_state())
+
+    def load(self, member: int, weights: Mapping[str, Tensor]) -> None:
+        """Set some of a member's `weights`."""
+        own = self.weights(member)
+        for name, value in weights.items():
+            own[name].copy_(value)
+
+    def state(self) -> dict[str, Tensor]:
+        """All that is needed to continue. The tensors are the stack's own, not copies."""
+        state = dict(self.heads.state_dict())
+        state |= {"loss_sum": self.loss_sum, "patience": self.patience.state}
+        if self.encoder is not None:
+            state |= self.encoder.trained_state()
+        for group, optimiser in enumerate(self.optimisers):
+            for number, moment in enumerate(optimiser.means + optimiser.squares):
+                state[f"moment.{group}.{number}"] = moment
+        if self.averager:
+            state |= {f"average.{n}": other for n, other in enumerate(self.averager.others)}
+        return state
+
+    def restore(self, state: Mapping[str, Tensor], epoch: int, step: int) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+        self.epoch, self.step = epoch, step
+
+    def only(self, kept: Sequence[int]) -> "Stack":
+        """A stack of some of the members, where they stand."""
+        if len(kept) == len(self.members):
+            return self
+        smaller = Stack([self.members[i] for i in kept], self.stage, self.dataset, self.feed)
+        state = {name: tensor[list(kept)] for name, tensor in self.state().items()}
+        smaller.restore(state, self.epoch, self.step)
+        return smaller
+
+    def _begin(self) -> None:
+        paces = []
+        for member, steps, factor in zip(
+            self.members, self.lengths, self.patience.factors(), strict=True
+        ):
+            rate = factor * member.config.rate(self.stage, self.epoch)
+            paces.append(Pace(rate, member.config.weight_decay, self.epoch * steps, steps))
+        self.heads.train()
+        self.optimisers[0].begin(paces, self.step)
+        if self.encoder is not None:
+            self.encoder.train()
+            rate = paces[0].rate * self.members[0].config.encoder_lr_scale
+            self.optimisers[1].begin([replace(paces[0], rate=rate)], self.step)
+
+    @torch.no_grad()
+    def _watch(self) -> None:
+        if self.watched is not None:
+            if self.encoder is not None:
+                self.encoder.eval()
+            losses = [self._loss(batch) for batch in self.watched.epoch(0)]
+            self.patience.note(torch.stack(losses).sum(0).cpu())
+
+    def _generator(self) -> torch.Generator | None:
+        """Seeds the step's augmentation, and any dropout within a trained encoder."""
+        if self.encoder is None:
+            return None
+        device = self.feed.device
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index or 0]
+        seed = stream(self.members[0].seed, "encoder", self.epoch, self.step).integers(2**62)
+        return generator.manual_seed(int(seed))
+
+    def _encode(self, views: Views, generator: torch.Generator | None = None) -> Tensor:
+        if self.encoder is None:
+            return views.rows
+        vectors: Tensor = self.encoder(views.rows, views.positions, generator)
+        return vectors
+
+    def _loss(self, batch: Batch, generator: torch.Generator | None = None) -> Tensor:
+        vectors = batch.views.arrange(self._encode(batch.views, generator))
+        out = self.heads(vectors, batch.views.present, batch.dropout, batch.known)
+        return self.loss(out, batch.targets)
+
+
+class _Solved(Stack):
+    """Models that a solver fits, one by one, in what counts as their only epoch."""
+
+    clip: Pretrained | None = None
+
+    def steps(self) -> Iterator[None]:
+        from cbmtune.cbm.training import clip, solvers
+
+        device = self.feed.device
+        matches = clip.similarities(self.dataset, self.clip, device) if self.clip else None
+        for index, member in enumerate(self.members):
+            problem = solvers.Problem(member, self.dataset, self.feed, self.balance(index), matches)
+            self.load(index, {name: torch.tensor(w) for name, w in solvers.solve(problem).items()})
+        self.epoch += 1
+        yield from ()

@@ -1,0 +1,175 @@
+"""Join the Ray cluster that this process belongs to, or start a private one."""
+
+import json
+import logging
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.runtime import node
+from cbmtune.cluster.runtime.nodes import is_managed, living_nodes
+from cbmtune.cluster.storage.paths import is_uploaded
+
+_SET_BY_RAY = ("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")
+_private_addresses: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What the living nodes offer. A private cluster ends with the `connect` that started it."""
+
+    cpus: int
+    gpus: int
+    nodes: int
+    private: bool
+    autoscales: bool = False
+    each: tuple[tuple[int, int], ...] = ()
+    """Every node's CPUs and GPUs, where they are known."""
+
+    @property
+    def sizes(self) -> tuple[tuple[int, int], ...]:
+        return self.each or ((self.cpus // self.nodes, self.gpus // self.nodes),) * self.nodes
+
+
+def resources() -> Cluster:
+    """The connected cluster as it is now: nodes come and go."""
+    import ray
+
+    if not (living := living_nodes()):
+        raise UserError("The Ray cluster has lost its last node. Run the same command again.")
+    cpus, gpus = ([int(n["Resources"].get(kind, 0)) for n in living] for kind in ("CPU", "GPU"))
+    return Cluster(
+        cpus=sum(cpus),
+        gpus=sum(gpus),
+        nodes=len(living),
+        private=ray.get_runtime_context().gcs_address in _private_addresses,
+        autoscales=any(map(is_managed, living)),
+        each=tuple(zip(cpus, gpus, strict=True)),
+    )
+
+
+@contextmanager
+def connect(
+    address: str | None = None, meanwhile: Callable[[], object] = lambda: None
+) -> Iterator[Cluster]:
+    """Be connected to Ray, with workers that import the same `cbmtune` as this process.
+
+    A connection that already exists is used and left open. Otherwise this joins `address` or
+    RAY_ADDRESS, which a submitted job has, and without either it starts a private cluster.
+    `meanwhile` is called while that one starts. The context may be left in another thread.
+    """
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        if not _is_connected():
+            for name in _SET_BY_RAY:
+                stack.callback(_restore_variable, name, os.environ.get(name))
+            stack.enter_context(_private(meanwhile) if address == "local" else _joined(address))
+        yield resources()
+
+
+def _is_connected() -> bool:
+    if "ray" not in sys.modules:  # Spares the import until a private node is under way.
+        return False
+    import ray
+
+    return bool(ray.is_initialized())
+
+
+@contextmanager
+def _private(meanwhile: Callable[[], object]) -> Iterator[None]:
+    with ExitStack() as stack:
+        # Not in TMPDIR, which can be too long for the paths of Ray's sockets.
+        folder = Path(tempfile.mkdtemp(prefix="cbm-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        process = stack.enter_context(node.launch(folder, private=True))
+        stack.callback(node.end, process.pid)
+        import ray  # noqa: F401 (takes a while, so do it while the node starts)
+
+        meanwhile()
+        address = node.wait_until_ready(process, folder).address
+        _private_addresses.add(address)
+        stack.callback(_private_addresses.discard, address)
+        stack.enter_context(_driver(address, log_to_driver=False))
+        yield
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    from ray.exceptions import AuthenticationError
+
+    _require_listening(address)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_driver(address, runtime_env=_own_code()))
+        except AuthenticationError as error:
+            raise UserError(
+                f"The Ray cluster at {address} wants its token. "
+                "Put it in ~/.ray/auth_token or RAY_AUTH_TOKEN."
+            ) from error
+        except ConnectionError as error:
+            raise UserError(
+                f"This machine is not a node of a Ray cluster at '{address}'. "
+                "Check the address, or run the command through `ray job submit`."
+            ) from error
+        yield
+
+
+@contextmanager
+def _driver(address: str, **options: Any) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+
+    # Ray reads these switches from the environment when it is imported, which may be long past.
+    switches = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+    if address.startswith(("127.0.0.1:", "localhost:")):
+        switches["ENABLE_RAY_CLUSTER"] = False
+    before = {name: getattr(ray_constants, name) for name in switches}
+    vars(ray_constants).update(switches)
+    try:
+        ray.init(address, logging_level=logging.ERROR, **options)
+        yield
+    finally:
+        ray.shutdown()
+        vars(ray_constants).update(before)
+
+
+def _restore_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def _own_code() -> dict[str, list[str]] | None:
+    """A runtime environment that sends this `cbmtune` to the workers, unless the job does."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+    if "py_modules" in job or (is_uploaded(node.PACKAGE) and Path.cwd() == node.PACKAGE.parent):
+        return None
+    return {"py_modules": [str(node.PACKAGE)]}
+
+
+def _require_listening(address: str) -> None:
+    """Ray itself would try a wrong address for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not port.isdecimal():
+        raise UserError(
+            f"The Ray address is '{address}'. Give the head's HOST:PORT, unset RAY_ADDRESS to "
+            "use this machine alone, or run the command through `ray job submit`."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, OverflowError) as error:
+        raise UserError(
+            f"No Ray cluster answers at '{address}'. "
+            "Check the address, or unset RAY_ADDRESS to use this machine alone."
+        ) from error

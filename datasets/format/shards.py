@@ -1,0 +1,138 @@
+"""The two kinds of Arrow file: an index of a split's subjects, and shards of their views.
+
+Arrays are built from and read as plain buffers, because `pa.array` and `to_numpy` import pandas,
+which takes longer than opening a data set does.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from cbmtune.datasets.images.preparation import View
+
+
+@dataclass(frozen=True)
+class Index:
+    """All that is known of N subjects with V views and K concept columns, short of pixels."""
+
+    ids: NDArray[np.str_]
+    groups: NDArray[np.str_]
+    labels: NDArray[np.int64]
+    folds: NDArray[np.int64]  # -1 where none was given
+    shares_with_test: NDArray[np.bool_]
+    concepts: NDArray[np.float32]  # [N, K], NaN where missing
+    certainties: NDArray[np.float32]  # [N, K], or [N, 0] where there are none
+    kept: NDArray[np.str_]  # [N, columns of the table that were kept]
+    view_counts: NDArray[np.int64]
+    view_hashes: NDArray[np.str_]  # [V]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Index"]) -> "Index":
+        columns = (field.name for field in fields(cls))
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in columns))
+
+    def where(self, chosen: NDArray[np.bool_]) -> "Index":
+        per_view = {"view_hashes": np.repeat(chosen, self.view_counts)}
+        return Index(
+            **{name: rows[per_view.get(name, chosen)] for name, rows in vars(self).items()}
+        )
+
+
+def encode_index(index: Index) -> bytes:
+    return _file(
+        {
+            "id": _strings(index.ids),
+            "group": _strings(index.groups),
+            "label": _numbers(index.labels),
+            "fold": _numbers(index.folds),
+            "shares_with_test": _numbers(index.shares_with_test.astype(np.uint8)),
+            "concepts": _matrix(index.concepts),
+            "certainties": _matrix(index.certainties),
+            "view_hashes": _lists(_strings(index.view_hashes), index.view_counts),
+            **{f"kept.{at}": _strings(column) for at, column in enumerate(index.kept.T)},
+        }
+    )
+
+
+def decode_index(content: bytes) -> Index:
+    batch = pa.ipc.open_file(content).get_batch(0)
+    hashes = batch["view_hashes"]
+    kept = [batch[name].to_pylist() for name in batch.schema.names if name.startswith("kept.")]
+    return Index(
+        ids=np.array(batch["id"].to_pylist()),
+        groups=np.array(batch["group"].to_pylist()),
+        labels=_values(batch["label"], np.int64),
+        folds=_values(batch["fold"], np.int64),
+        shares_with_test=_values(batch["shares_with_test"], np.bool_),
+        concepts=_values(batch["concepts"].values, np.float32).reshape(len(batch), -1),
+        certainties=_values(batch["certainties"].values, np.float32).reshape(len(batch), -1),
+        kept=np.array(kept, str).reshape(-1, len(batch)).T,
+        view_counts=np.diff(_values(hashes.offsets, np.int64)),
+        view_hashes=np.array(hashes.values.to_pylist()),
+    )
+
+
+def encode_shard(subjects: Mapping[str, Sequence[View]]) -> bytes:
+    views = [view for own in subjects.values() for view in own]
+    counts = [len(own) for own in subjects.values()]
+    return _file(
+        {
+            "id": _strings(list(subjects)),
+            "views": _lists(_blobs([view.image for view in views]), counts),
+            "masks": _lists(_blobs([view.mask or b"" for view in views]), counts),
+        }
+    )
+
+
+def decode_shard(content: bytes | memoryview, column: str) -> list[bytes]:
+    """A shard's encoded "views" or "masks", of all its subjects in turn."""
+    return list(pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)[column].values.to_pylist())
+
+
+def _file(columns: dict[str, pa.Array]) -> bytes:
+    batch = pa.record_batch(list(columns.values()), names=list(columns))
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with pa.ipc.new_file(sink, batch.schema, options=options) as writer:
+        writer.write_batch(batch)
+    return bytes(sink.getvalue())
+
+
+def _numbers(values: NDArray[Any]) -> pa.Array:
+    known = ~np.isnan(values)
+    validity = None if known.all() else pa.py_buffer(np.packbits(known, bitorder="little"))
+    buffers = [validity, pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def _values(array: pa.Array, dtype: type[np.generic]) -> NDArray[Any]:
+    """Under each null lies the NaN that it was made from."""
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
+
+
+def _offsets(lengths: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+
+def _blobs(blobs: Sequence[bytes]) -> pa.Array:
+    offsets = _offsets([len(blob) for blob in blobs])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(blobs))]
+    return pa.Array.from_buffers(pa.large_binary(), len(blobs), buffers)
+
+
+def _strings(texts: Sequence[str] | NDArray[np.str_]) -> pa.Array:
+    return _blobs([text.encode(errors="backslashreplace") for text in texts]).view(
+        pa.large_string()
+    )
+
+
+def _lists(values: pa.Array, lengths: Sequence[int] | NDArray[np.int64]) -> pa.Array:
+    return pa.LargeListArray.from_arrays(_numbers(_offsets(lengths)), values)
+
+
+def _matrix(values: NDArray[np.float32]) -> pa.Array:
+    return _lists(_numbers(values.ravel()), [values.shape[1]] * len(values))

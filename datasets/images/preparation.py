@@ -1,0 +1,233 @@
+"""From a subject's raw files to its views. Import and `predict` both come through here."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from pydantic import Field, NonNegativeInt, field_validator
+
+from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.images.decoding import File, Frame, read_frames
+from cbmtune.datasets.schema import Frozen
+
+Box = tuple[int, int, int, int]
+_PATCH_CANVAS = 224
+_PATCH_SIDE = 60
+
+
+class Preparation(Frozen):
+    """The steps between a raw file and a view, in the order in which they are applied."""
+
+    frames: int = Field(16, ge=1, le=1024)
+    crop: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
+    ultrasound: bool = False
+    cut: bool = False  # around the mask
+    mask_margin: float = Field(0.25, ge=0, le=2)
+    patches: int = Field(0, ge=0, le=64)
+    seed: NonNegativeInt = 0
+    size: int = Field(512, ge=8, le=8000)
+    square: Literal["pad", "stretch", "crop"] = "pad"  # Stretching would change shapes.
+
+    @field_validator("crop", mode="before")
+    @classmethod
+    def _four_numbers(cls, box: object) -> object:
+        box = box.split(",") if isinstance(box, str) else box
+        if isinstance(box, Sequence) and len(box) != 4:
+            raise ValueError(f"{list(box)} is not four numbers. Give left, top, right, bottom.")
+        return box
+
+    @field_validator("crop")
+    @classmethod
+    def _has_area(cls, box: Box | None) -> Box | None:
+        if box and not (box[0] < box[2] and box[1] < box[3]):
+            raise ValueError(f"{list(box)} is an empty box. Give left, top, right, bottom.")
+        return box
+
+
+@dataclass(frozen=True)
+class View:
+    """A view as it is stored. The hashes are of its pixels before and after preparation."""
+
+    image: bytes
+    mask: bytes | None
+    source_hash: str
+    stored_hash: str
+    skipped_frames: int = 0
+
+
+def framed(
+    pixels: Callable[[int], NDArray[np.uint8]],
+    masks: Callable[[int], NDArray[np.bool_]] | None,
+    size: int,
+    zoom: float,
+) -> NDArray[np.uint8]:
+    """The centres of views [V, size, size, 3], and their whole masks as a fourth channel of 0 or 1.
+
+    `pixels` and `masks` read them at a size.
+    """
+    rim = round(size * (zoom - 1) / 2)
+    centres = pixels(size + 2 * rim)[:, rim : rim + size, rim : rim + size]
+    return np.concatenate([centres, *([masks(size)[..., None]] if masks else [])], -1)
+
+
+def load_subject(
+    paths: Sequence[Path],
+    preparation: Preparation,
+    size: int,
+    masks: Sequence[Path] = (),
+    zoom: float = 1.0,
+    silhouette: bool = False,
+) -> NDArray[np.uint8]:
+    """A subject's raw files, just as `Dataset.pixels` would give them after an import."""
+    if not paths:
+        raise UserError("No image was given. Name at least one file.")
+    if (preparation.cut or silhouette) and not masks:
+        raise UserError(f"{paths[0]} needs its mask, which this model uses. Give it with --mask.")
+    views = [
+        view
+        for path, own in zip(paths, pair_masks(paths, masks), strict=True)
+        for view in prepare(File(Path(path)), [File(Path(mask)) for mask in own], preparation)
+    ]
+
+    def read(side: int) -> NDArray[np.uint8]:
+        return np.stack([square(view.image, side, preparation) for view in views])
+
+    def read_masks(side: int) -> NDArray[np.bool_]:
+        return np.stack([square_mask(view.mask, side, preparation) for view in views])
+
+    return framed(read, read_masks if silhouette else None, size, zoom)
+
+
+def pair_masks(paths: Sequence[Path], masks: Sequence[Path]) -> list[Sequence[Path]]:
+    """The masks of each image: all of them for a lone image, and otherwise one each, in order."""
+    if len(paths) == 1 or not masks:
+        return [masks for _ in paths]
+    if len(masks) != len(paths):
+        raise UserError(
+            f"{paths[0]} is one of {len(paths)} images with {len(masks)} masks between them. "
+            "Give each image one mask."
+        )
+    return [[mask] for mask in masks]
+
+
+def prepare(file: File, masks: Sequence[File], preparation: Preparation) -> list[View]:
+    """The views that one file gives. Raises UnreadableImage."""
+    views: list[View] = []
+    for frame in read_frames(file, preparation.frames):
+        source_hash = _pixel_hash(frame.image)
+        mask = _union(masks, frame.image.size) if masks else None
+        for image, own_mask in _transformed(file, frame, mask, source_hash, preparation):
+            unchanged = image is frame.image
+            view = View(
+                image=frame.jpeg if unchanged and frame.jpeg else _netpbm(image),
+                mask=_netpbm(own_mask) if own_mask else None,
+                source_hash=source_hash,
+                stored_hash=source_hash if unchanged else _pixel_hash(image),
+                skipped_frames=0 if views else max(0, frame.total - preparation.frames),
+            )
+            views.append(view)
+    return views
+
+
+def square(encoded: bytes, size: int, preparation: Preparation) -> NDArray[np.uint8]:
+    """A stored view as uint8 [size, size, 3]."""
+    image: Image.Image = Image.open(io.BytesIO(encoded), formats=("PPM", "JPEG"))
+    if preparation.square != "stretch":
+        side = (max if preparation.square == "pad" else min)(image.size)
+        x, y = (image.width - side) // 2, (image.height - side) // 2
+        image = image.crop((x, y, x + side, y + side))
+    return np.asarray(_resized(image, (size, size)).convert("RGB"))
+
+
+def square_mask(encoded: bytes | None, size: int, preparation: Preparation) -> NDArray[np.bool_]:
+    """Empty for a view that has none."""
+    if not encoded:
+        return np.zeros((size, size), bool)
+    return square(encoded, size, preparation)[..., 0] > 127
+
+
+def _transformed(
+    file: File, frame: Frame, mask: Image.Image | None, source_hash: str, steps: Preparation
+) -> Iterator[tuple[Image.Image, Image.Image | None]]:
+    image, box = frame.image, None
+    if steps.crop:
+        if steps.crop[2] > image.width or steps.crop[3] > image.height:
+            raise file.refusal(
+                f"{image.width} × {image.height} pixels do not hold the crop {steps.crop}"
+            )
+        image, mask = image.crop(steps.crop), mask and mask.crop(steps.crop)
+    if steps.ultrasound:
+        from cbmtune.datasets.images import ultrasound
+
+        image, box = ultrasound.clean(image)
+    if steps.cut:
+        if not (marked := mask and mask.getbbox()):
+            raise file.refusal("its mask is empty, so there is nothing to cut around")
+        box = _around(marked, image.size, steps.mask_margin)
+    if box:
+        image, mask = image.crop(box), mask and mask.crop(box)
+    if steps.ultrasound:
+        image = ultrasound.equalise(image)
+
+    if not steps.patches:
+        scale = min(1, steps.size / max(image.size))
+        size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+        yield _resized(image, size), mask and _resized(mask, size)
+        return
+    canvas = _PATCH_CANVAS, _PATCH_CANVAS
+    image, mask = _resized(image, canvas), mask and _resized(mask, canvas)
+    for patch in _patch_boxes(source_hash, steps):
+        yield image.crop(patch), mask and mask.crop(patch)
+
+
+def _around(marked: Box, size: tuple[int, int], margin: float) -> Box:
+    """A square about the marked box, moved and if need be shortened to lie inside the image."""
+    left, top, right, bottom = marked
+    side = round(max(right - left, bottom - top) * (1 + 2 * margin))
+    width, height = min(side, size[0]), min(side, size[1])
+    x = min(max((left + right - width) // 2, 0), size[0] - width)
+    y = min(max((top + bottom - height) // 2, 0), size[1] - height)
+    return x, y, x + width, y + height
+
+
+def _patch_boxes(source_hash: str, steps: Preparation) -> Iterator[Box]:
+    """Drawn from the image's own content, so that `predict` cuts the patches that import cut."""
+    for patch in range(steps.patches):
+        draw = hashlib.sha256(f"{steps.seed} {source_hash} {patch}".encode()).digest()
+        x, y = (
+            int.from_bytes(draw[at : at + 8]) % (_PATCH_CANVAS - _PATCH_SIDE + 1) for at in (0, 8)
+        )
+        yield x, y, x + _PATCH_SIDE, y + _PATCH_SIDE
+
+
+def _union(masks: Sequence[File], size: tuple[int, int]) -> Image.Image:
+    marked = np.zeros(size[::-1], bool)
+    for mask in masks:
+        [frame] = read_frames(mask, 1)
+        if frame.image.size != size:
+            raise mask.refusal(f"a mask of {frame.image.size} pixels for an image of {size}")
+        levels = np.asarray(frame.image.convert("L"))
+        # Low values are region numbers in a label map, but soft edges in a 0 to 255 mask.
+        marked |= levels > (31 if levels.max() > 127 else 0)
+    return Image.fromarray(marked.astype(np.uint8) * 255)
+
+
+def _resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    return image if image.size == size else image.resize(size, Image.Resampling.BILINEAR)
+
+
+def _netpbm(image: Image.Image) -> bytes:
+    """Plain pixels, which the shard compresses several times faster than PNG would."""
+    buffer = io.BytesIO()
+    image.save(buffer, "PPM")
+    return buffer.getvalue()
+
+
+def _pixel_hash(image: Image.Image) -> str:
+    return hashlib.sha256(f"{image.mode}{image.size}".encode() + image.tobytes()).hexdigest()[:32]

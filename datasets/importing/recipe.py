@@ -1,0 +1,161 @@
+"""Every option of an import, whether it came from the command line, Python or a YAML file."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    field_validator,
+    model_validator,
+)
+
+from cbmtune.cluster.documents import parse_yaml, validate
+from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.images.preparation import Preparation
+from cbmtune.datasets.importing.patterns import Pattern
+from cbmtune.datasets.schema import Frozen
+from cbmtune.datasets.words import fold
+
+Blank = Literal["missing", "absent"]
+
+
+def _as_text(value: object) -> object:
+    """YAML reads `2` and `true` as other types, but cells compare as text."""
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _as_list(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+
+
+class Column(Frozen):
+    """How to read one column."""
+
+    map: dict[Text, Text | None] = Field(default_factory=dict)
+    kind: Literal["categorical", "continuous"] | None = None
+    values: Texts = ()
+    bins: Annotated[tuple[FiniteFloat, ...], BeforeValidator(_as_list)] = ()
+    separators: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    blank: Blank | None = None
+    group: Text | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if any(low >= high for low, high in pairwise(self.bins)):
+            raise ValueError(f"the bins {list(self.bins)} must rise from left to right.")
+        if sum(map(bool, (self.kind == "continuous", self.bins, self.separators))) > 1:
+            raise ValueError("choose one of continuous, bins and separators.")
+        return self
+
+
+class Recipe(Preparation):
+    """`table` is one file, or a file per split. A public data set has a `folder` instead."""
+
+    table: Path | dict[Text, Path] | None = None
+    public: Text | None = None
+    folder: Path | None = None
+    concept_set: Literal[312, 112] = 312
+    sheet: Text | None = None
+    images: str = ""
+    mask: str | None = None
+    id: Text | None = None
+    group: Text | None = None
+    label: Text = ""
+    classes: dict[Text, Texts] = Field(default_factory=dict)
+    concepts: Texts = ()
+    keep: Texts = ()
+    columns: dict[Text, Column] = Field(default_factory=dict)
+    missing: Texts = ()
+    blank: Blank = "missing"
+    decimal: Literal["point", "comma"] | None = None
+    fold: Text | None = None
+    split: Text | None = None
+    test: float | None = Field(None, gt=0, lt=1)
+    cut: bool = True
+    skip_unreadable: bool = False
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _name_values(cls, classes: object) -> object:
+        """Read `NAME` and `NAME=V1,V2`, as `--class` takes them."""
+        if isinstance(classes, Mapping) or not isinstance(classes, Sequence):
+            return classes
+        typed = classes.split(",") if isinstance(classes, str) else map(str, classes)
+        named: dict[str, list[str]] = {}
+        for name, has_values, values in (text.partition("=") for text in typed):
+            named.setdefault(name.strip(), []).extend(values.split(",") if has_values else [name])
+        return named
+
+    @property
+    def preparation(self) -> Preparation:
+        steps = {name: getattr(self, name) for name in Preparation.model_fields}
+        return Preparation(**steps | {"cut": self.cut and self.mask is not None})
+
+    @property
+    def wanted(self) -> list[str]:
+        """The columns that a table must have."""
+        named = [self.id, self.group, self.label, self.fold, self.split, *self.concepts, *self.keep]
+        for pattern in filter(None, (self.images, self.mask)):
+            named += Pattern.parse(pattern).columns
+        return list(dict.fromkeys(filter(None, named)))
+
+    def column(self, name: str) -> Column:
+        return next((rule for key, rule in self.columns.items() if fold(key) == fold(name)), _PLAIN)
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, as plain data in the order of a recipe file."""
+        options = self.model_dump(mode="json", exclude_unset=True)
+        return dict(sorted(options.items(), key=lambda item: item[0] in Preparation.model_fields))
+
+    def with_defaults(self, **defaults: object) -> "Recipe":
+        return make_recipe(defaults, self.given(), "import")
+
+
+_PLAIN = Column()
+
+
+def make_recipe(base: Mapping[str, Any], overrides: Mapping[str, Any], source: str) -> Recipe:
+    """The recipe with these options. Overrides of one column's rules leave its other rules be."""
+    return validate(Recipe, _merged(base, overrides), source)
+
+
+def read_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe:
+    """A recipe file. Its paths are relative to the folder that it is in."""
+    try:
+        document = parse_yaml(path.read_text("utf-8-sig"), str(path))
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", "it is not UTF-8 text")
+        raise UserError(f"Cannot read the recipe {path}: {cause}.") from None
+    if not isinstance(document, dict):
+        raise UserError(f"{path} is not a recipe. It should hold `key: value` pairs.")
+    return anchored(make_recipe(document, overrides, str(path)), path.parent)
+
+
+def anchored(recipe: Recipe, folder: Path) -> Recipe:
+    """The recipe with absolute paths, so that it can be run again from anywhere."""
+
+    def anchor(paths: Any) -> Any:
+        if isinstance(paths, dict):
+            return {name: anchor(path) for name, path in paths.items()}
+        return (folder / paths.expanduser()).absolute()
+
+    located = {"table": recipe.table, "folder": recipe.folder}
+    return recipe.model_copy(update={key: anchor(at) for key, at in located.items() if at})
+
+
+def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**base, **overrides}
+    for key in base.keys() & overrides.keys() - {"classes", "table"}:
+        if isinstance(base[key], Mapping) and isinstance(overrides[key], Mapping):
+            merged[key] = _merged(base[key], overrides[key])
+    return merged

@@ -1,0 +1,205 @@
+"""Writing a cohort as a data set.
+
+Parts are named by their content and the manifest goes last. So until that one write, the place
+holds no data set, or the whole of its old one.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.storage.uris import Store
+from cbmtune.datasets.format.manifest import (
+    MANIFEST,
+    PART_NAME,
+    Manifest,
+    Part,
+    Shard,
+    Split,
+    digest,
+    is_sealed,
+)
+from cbmtune.datasets.format.shards import Index, encode_index, encode_shard
+from cbmtune.datasets.images.preparation import Preparation, View
+from cbmtune.datasets.importing.cohort import Cohort, Finding, Subject, finding
+from cbmtune.datasets.importing.indexing import Stored, build_index
+from cbmtune.datasets.importing.preparing import Prepared, prepare_all
+from cbmtune.datasets.inspection.audit import Audit, audit
+
+SHARD_BYTES = 16 << 20
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to carry out an import. `progress` is told the subjects done and their total."""
+
+    skip_unreadable: bool = False
+    address: str | None = None
+    progress: Progress | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)
+
+
+def check_destination(store: Store, overwrite: bool) -> None:
+    if not store.exists(MANIFEST):
+        return
+    if not overwrite:
+        raise UserError(f"{store.uri} exists already. Choose another --out, or add --overwrite.")
+    if b"cbm_tune_data" not in store.read(MANIFEST) and not _parts(store):
+        raise UserError(f"{store.uri}/{MANIFEST} is not from cbm-tune. Choose another --out.")
+
+
+def write_dataset(
+    cohort: Cohort, preparation: Preparation, store: Store, options: Options
+) -> tuple[Manifest, Audit]:
+    before = _parts(store)
+    writer = _Writer(store)
+    try:
+        manifest, report = writer.write(cohort, preparation, options)
+    except BaseException:
+        with suppress(UserError):
+            _delete(store, writer.written - before)
+        raise
+    store.write(MANIFEST, manifest.model_dump_json(indent=1).encode())
+    _delete(store, before - {part.name for part in manifest.parts})
+    return manifest, report
+
+
+def _parts(store: Store) -> set[str]:
+    return {name for name in store.list("parts/") if PART_NAME.match(name)}
+
+
+def _delete(store: Store, names: Iterable[str]) -> None:
+    for name in names:
+        store.delete(name)
+
+
+class _Writer:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.written: set[str] = set()
+        self.shards: dict[str, list[Shard]] = defaultdict(list)
+        self.waiting: dict[str, list[View]] = {}
+        self.waiting_bytes = 0
+        self.stored: list[Stored] = []
+        self.unreadable: list[str] = []
+        self.lost: list[str] = []
+        self.thinned: list[str] = []
+
+    def write(
+        self, cohort: Cohort, preparation: Preparation, options: Options
+    ) -> tuple[Manifest, Audit]:
+        self._write_views(cohort.subjects, preparation, options)
+        index = build_index(cohort, self.stored)
+        names = [each.subject.split for each in self.stored]
+        hashes = [image for each in self.stored for image in each.stored_hashes]
+        findings = [*cohort.findings, *self._findings(preparation)]
+        report = audit(cohort.schema, index, names, hashes, findings)
+        kept = {n: len(set(c) - {""}) for n, c in zip(cohort.kept, index.kept.T, strict=True)}
+        report = report.model_copy(update={"recipe": options.recipe, "kept": kept})
+
+        meaning = digest(cohort.schema.model_dump_json().casefold(), preparation.model_dump_json())
+        splits = [
+            self._write_split(name, index.where(np.array(names) == name), meaning)
+            for name in self.shards
+        ]
+        manifest = Manifest(
+            fingerprint=digest("all", [split.fingerprint for split in splits]),
+            meaning=cohort.schema,
+            preparation=preparation,
+            has_masks=any(each.mask_hash for each in self.stored),
+            kept=tuple(cohort.kept),
+            splits=tuple(splits),
+            audit=self._put("audit", "json", report.model_dump_json(indent=1).encode()),
+        )
+        return manifest, report
+
+    def _write_views(
+        self, subjects: Sequence[Subject], preparation: Preparation, options: Options
+    ) -> None:
+        names = sorted(dict.fromkeys(subject.split for subject in subjects), key=is_sealed)
+        order = sorted(range(len(subjects)), key=lambda at: names.index(subjects[at].split))
+        results = prepare_all([subjects[at] for at in order], preparation, options.address)
+        with closing(results):
+            for done, (position, result) in enumerate(zip(order, results, strict=True), 1):
+                self.unreadable += result.unreadable
+                # After a failure the rest is still read, so that one message names every bad file.
+                if options.skip_unreadable or not self.unreadable:
+                    self._add(position, subjects[position], result)
+                if options.progress:
+                    options.progress(done, len(order))
+        if self.unreadable and not (options.skip_unreadable and self.stored):
+            way_out = "" if options.skip_unreadable else ", or add --skip-unreadable"
+            headline = f"{len(self.unreadable):,} image(s) cannot be used. Mend them{way_out}."
+            raise UserError("\n  ".join([headline, *self.unreadable]))
+        self._flush()
+
+    def _add(self, position: int, subject: Subject, result: Prepared) -> None:
+        views = result.views
+        if not views:
+            self.lost.append(subject.id)
+            return
+        if skipped := sum(view.skipped_frames for view in views):
+            self.thinned.append(f"{subject.id} ({skipped} skipped)")
+        new_split = self.stored and self.stored[-1].subject.split != subject.split
+        if new_split or self.waiting_bytes >= SHARD_BYTES:
+            self._flush()
+        masks = b"".join(view.mask or b"" for view in views)
+        self.waiting[subject.id] = views
+        self.waiting_bytes += len(masks) + sum(len(view.image) for view in views)
+        self.stored.append(
+            Stored(
+                position,
+                subject,
+                source_hashes=tuple(view.source_hash for view in views),
+                stored_hashes=tuple(view.stored_hash for view in views),
+                mask_hash=hashlib.sha256(masks).hexdigest() if masks else "",
+            )
+        )
+
+    def _flush(self) -> None:
+        part = self._put("views", "arrow", encode_shard(self.waiting))
+        views = sum(map(len, self.waiting.values()))
+        self.shards[self.stored[-1].subject.split].append(Shard(part=part, views=views))
+        self.waiting, self.waiting_bytes = {}, 0
+
+    def _write_split(self, name: str, index: Index, meaning: str) -> Split:
+        """The fingerprint covers pixels and annotations, but not their encoding or kept columns."""
+        content = hashlib.sha256(meaning.encode())
+        for each in self.stored:
+            if each.subject.split == name:
+                content.update(" ".join([*each.stored_hashes, each.mask_hash]).encode())
+        for column in (column for key, column in vars(index).items() if key != "kept"):
+            is_text = column.dtype.kind == "U"
+            content.update(digest(column.tolist()).encode() if is_text else column.tobytes())
+        return Split(
+            name=name,
+            fingerprint=content.hexdigest()[:32],
+            index=self._put("index", "arrow", encode_index(index)),
+            shards=tuple(self.shards[name]),
+        )
+
+    def _put(self, kind: str, suffix: str, content: bytes) -> Part:
+        part = Part.of(kind, suffix, content)
+        self.written.add(part.name)
+        self.store.write(part.name, content)
+        return part
+
+    def _findings(self, preparation: Preparation) -> list[Finding]:
+        return [
+            *finding("unreadable", "Images skipped as unusable", self.unreadable),
+            *finding("no-readable-image", "Subjects left out with no usable image", self.lost),
+            *finding(
+                "frames-skipped",
+                f"Subjects with files of more than {preparation.frames} frames, of which that many "
+                "were kept at even spacing; --frames keeps more",
+                self.thinned,
+            ),
+        ]

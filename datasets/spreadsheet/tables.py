@@ -1,0 +1,133 @@
+"""A user's table as named columns of text.
+
+The header, the delimiter and the sheet are all found one way: by looking for the row that holds
+the columns which the user named.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.datasets.spreadsheet.readers import OpenQuote, Rows, readings
+from cbmtune.datasets.words import fold
+
+PATIENT_COLUMN = re.compile(
+    r"(patient|subject|participant|case)[ _.-]*(id|no|nr|number|name|code|#)?\.?|mrn", re.I
+)
+_HEADER_WITHIN = 100
+
+
+class MissingColumn(UserError):
+    """A table lacks a column that was named."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text. `places` names each row in messages, and `folders` anchors its patterns."""
+
+    columns: Mapping[str, Sequence[str]]
+    places: Sequence[str]
+    folders: Sequence[Path]
+    splits: Sequence[str] = ()
+    certainties: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+    unwanted_images: frozenset[str] = frozenset()
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def column(self, name: str) -> Sequence[str]:
+        if name in self.columns:
+            return self.columns[name]
+        for key, cells in self.columns.items():
+            if fold(key) == fold(name):
+                return cells
+        raise MissingColumn(f"There is no column '{name}'. {nearest(name, self.columns)}")
+
+
+def read_splits(paths: Mapping[str, Path], wanted: Sequence[str], sheet: str | None) -> Table:
+    """Several tables as one, each of them a split."""
+    tables = {split: read_table(path, wanted, sheet) for split, path in paths.items()}
+    parts = list(tables.values())
+    names = [name for name in parts[0].columns if all(name in part.columns for part in parts)]
+    return Table(
+        columns={name: [cell for part in parts for cell in part.columns[name]] for name in names},
+        places=[place for part in parts for place in part.places],
+        folders=[folder for part in parts for folder in part.folders],
+        splits=[split for split, part in tables.items() for _ in part.places],
+    )
+
+
+def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None) -> Table:
+    """The wanted columns and any that names patients, without title, header and empty rows."""
+    headers = [_Header.find(name, rows, wanted) for name, rows in readings(path, sheet)]
+    best = max(headers, key=lambda header: header.merit)
+    patients = {name: at for at, name in enumerate(best.names) if PATIENT_COLUMN.fullmatch(name)}
+    positions = patients | {name: best.position(name) for name in wanted}
+    if len(fitting := {each.source for each in headers if each.merit[0] == best.merit[0]}) > 1:
+        names = " and ".join(sorted(fitting))
+        raise UserError(f"{names} all have these columns. Choose one with --sheet.")
+
+    columns: dict[str, list[str]] = {name: [] for name in positions}
+    places = []
+    for place, row in best.body():
+        places.append(place)
+        for name, position in positions.items():
+            columns[name].append(sys.intern(row[position].strip()) if position < len(row) else "")
+    if not places:
+        raise UserError(f"{best.source} has a header but no rows. Check that it is the right file.")
+    return Table(columns, places, [path.parent] * len(places))
+
+
+@dataclass(frozen=True)
+class _Header:
+    """The likeliest header row in one way of reading a file."""
+
+    source: str
+    rows: Callable[[], Rows]
+    number: int
+    names: Sequence[str]
+    merit: tuple[int, int]
+
+    @classmethod
+    def find(cls, source: str, rows: Callable[[], Rows], wanted: Sequence[str]) -> "_Header":
+        sought = {fold(name) for name in wanted}
+        best = cls(source, rows, 0, [], (0, 0))
+        with suppress(OpenQuote):  # It may be the delimiter that is wrong.
+            for number, row in enumerate(islice(rows(), _HEADER_WITHIN), 1):
+                names = {fold(cell) for cell in row} - {""}
+                if (merit := (len(sought & names), len(names))) > best.merit:
+                    best = cls(source, rows, number, [cell.strip() for cell in row], merit)
+                if sought <= names:
+                    break
+        return best
+
+    def position(self, name: str) -> int:
+        alike = [at for at, each in enumerate(self.names) if fold(each) == fold(name)]
+        found = [at for at in alike if self.names[at] == name] or alike
+        if not self.names:
+            raise UserError(f"{self.source} is empty. Check that it is the right file.")
+        if not found:
+            known = filter(None, self.names)
+            raise MissingColumn(f"{self.source} has no column '{name}'. {nearest(name, known)}")
+        if len(found) > 1:
+            raise UserError(f"{self.source} has {len(found)} columns '{name}'. Rename all but one.")
+        return found[0]
+
+    def body(self) -> Iterator[tuple[str, Sequence[str]]]:
+        for number, row in islice(enumerate(self.rows(), 1), self.number, None):
+            place = f"{self.source} row {number}"
+            if extra := "".join(row[len(self.names) :]).strip():
+                raise UserError(
+                    f"{place} has more cells than the header: '{extra[:40]}' is left over. "
+                    "Put quotes around any cell that holds the delimiter."
+                )
+            if "".join(row).strip() and row != self.names:
+                yield place, row

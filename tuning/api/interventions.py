@@ -1,0 +1,120 @@
+"""`interventions`: how the answer changes as concepts are corrected, for a run or for a model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
+from cbmtune.cbm.interventions import policies as policy
+from cbmtune.cbm.interventions.bottleneck import Panel
+from cbmtune.cbm.plugins import require_consent
+from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.stack import default_device
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.api.predict import labelled_data, loaded, look
+from cbmtune.tuning.state.run import read_run
+from cbmtune.tuning.state.summary import Curve, Curves, FiledCurves, best
+from cbmtune.tuning.worker.fold_models import Origin
+
+_RANDOM_ORDERS = 10
+
+
+def interventions(
+    source: Model | str | Path,
+    data: str | Path | None = None,
+    *,
+    split: str | None = None,
+    metric: str = "auroc",
+    error: float = 0.0,
+    mix: tuple[float, float, float] = (1.0, 1.0, 1.0),
+    trust: bool = False,
+) -> Curves:
+    """Curves of a run's winner on its out-of-fold subjects, or of a model on `data`.
+
+    `error` is how often the supervisor is wrong. `mix` weighs CUS, CWS and SCS when combined.
+    """
+    if metric not in METRICS:
+        raise UserError(f"There is no metric '{metric}'. {nearest(metric, METRICS)}")
+    if not 0 <= error <= 1:
+        raise UserError(f"The supervisor's error rate is {error}. Give one from 0 to 1.")
+    if data is None:
+        run = read_run(str(source))
+        origin = Origin.of(run, best(str(source)).id, dataset := run.dataset())
+        config = origin.standing.config
+        require_consent([config.model, run.pretrained(config).architecture], trust, str(source))
+        folds = _out_of_fold(origin, Inputs(dataset, run.precision, default_device()))
+    else:
+        model = loaded(source, trust)
+        if not model.card.config.recipe.competes:
+            raise UserError(
+                f"{model.card.config.model} predicts no concepts that could be corrected."
+            )
+        dataset = labelled_data(model, data, split)
+        folds = [(look(model, dataset, doubt=True), np.arange(len(dataset)))]
+    return _curves(dataset, folds, metric, error, mix)
+
+
+def store_curves(origin: Origin, inputs: Inputs) -> None:
+    """Keep a configuration's curves in its run, for the report."""
+    curves = _curves(origin.dataset, _out_of_fold(origin, inputs), "auroc", 0.0, (1, 1, 1))
+    FiledCurves(id=origin.standing.proposal.id, curves=curves).save(origin.run.store)
+
+
+def _curves(
+    dataset: Dataset,
+    folds: Sequence[tuple[Panel, Array]],
+    metric: str,
+    error: float,
+    mix: tuple[float, float, float],
+) -> Curves:
+    mixes: dict[str, tuple[float, float, float] | None] = {
+        "random": None,
+        "cus": (1, 0, 0),
+        "cws": (0, 1, 0),
+    }
+    if dataset.certainties is not None:
+        mixes["scs"] = (0, 0, 1)
+    mixes["combined"] = mix
+    orders = {name: _curve(dataset, folds, metric, error, own) for name, own in mixes.items()}
+    return Curves(metric, policy.steps(dataset.schema), orders)
+
+
+def _curve(
+    dataset: Dataset,
+    folds: Sequence[tuple[Panel, Array]],
+    metric: str,
+    error: float,
+    mix: tuple[float, float, float] | None,
+) -> Curve:
+    """Without a mix, the mean of several random orders."""
+    schema, random = dataset.schema, np.random.default_rng(0)
+    said = policy.supervise(dataset.concepts, schema, error, random)
+    rounds, scores, counts = _RANDOM_ORDERS if mix is None else 1, [], []
+    for bottleneck, subjects in list(folds) * rounds:
+        labels, priority = (
+            dataset.labels[subjects],
+            random.random((len(subjects), len(schema.concepts))),
+        )
+        if mix is not None:
+            sure = None if dataset.certainties is None else dataset.certainties[subjects]
+            priority = policy.priorities(bottleneck, mix, sure) + 1e-9 * priority
+        answers = np.stack(list(policy.correct(bottleneck, said[subjects], priority)))
+        scores.append(bottleneck.decision.measure(metric, labels, answers).value)
+        right = bottleneck.decision.labels(answers) == labels
+        changes = np.stack([right & ~right[0], ~right & right[0], right == right[0]])
+        counts.append(changes @ np.eye(len(schema.classes))[labels] / rounds)
+    mean = np.mean(scores, 0)
+    by_class = [
+        dict(zip(schema.classes, each.T.round(6).tolist(), strict=True))
+        for each in np.sum(counts, 0)
+    ]
+    return Curve(mean.tolist(), float(policy.area(Measured(mean, mean), schema).value), *by_class)
+
+
+def _out_of_fold(origin: Origin, inputs: Inputs) -> list[tuple[Panel, Array]]:
+    """Its fold models, with the calibration and threshold that `train` would give."""
+    decision, _ = origin.decision()
+    return [(Panel([own], decision), held) for _, own, held in origin.folds(inputs, doubt=True)]

@@ -1,0 +1,100 @@
+"""Running a search while people watch: its progress, and its published results."""
+
+import re
+import sys
+import time
+from contextlib import suppress
+
+from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.cluster.runtime.connect import Cluster, resources
+from cbmtune.cluster.storage.lease import Lease
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.outputs.progress import Update, progress, say
+from cbmtune.tuning.outputs.publisher import Publisher
+from cbmtune.tuning.outputs.status_text import describe_run
+from cbmtune.tuning.outputs.text import counted
+from cbmtune.tuning.search.scheduler import Search
+from cbmtune.tuning.search.tasks import Share
+from cbmtune.tuning.state.summary import status
+
+_PUBLISH_EVERY, _PUBLISH_SHARE = 10.0, 0.05
+_BOARD_EVERY = 60.0
+"""The least seconds between two leaderboards in a log."""
+
+
+def announce(search: Search, dataset: Dataset, cluster: Cluster) -> None:
+    run, done = search.run, len(search.standings.all) - len(search.standings.open)
+    subjects = counted(len(dataset), "subject")
+    say(
+        f"{'Resuming' if search.standings.fits else 'Starting'} {run.spec.out}: {search.left} "
+        f"{'more ' if done else ''}configurations, {counted(run.folds, 'fold')} of {subjects}, "
+        f"on {Share(cluster.cpus, cluster.gpus)} in {run.precision}."
+    )
+    if dataset.left_out:
+        shown = ", ".join(dataset.left_out[:10]) + (", ..." if len(dataset.left_out) > 10 else "")
+        say(f"Left out, for sharing an image or a group with a test subject: {shown}")
+
+
+def watch(search: Search, publisher: Publisher, held: Lease) -> None:
+    from cbmtune.tuning.execution.runner import run_trials
+
+    shown = due = float("-inf")
+    board = _Board(search)
+
+    def tick() -> None:
+        nonlocal shown, due
+        if (now := time.monotonic()) > shown + 0.5:
+            shown = now
+            held.check()
+            _show(search, update)
+        if now > due:
+            publisher.publish("running", search.proposer.budget)
+            board.show()
+            # No task is handed out meanwhile, so a slow publication waits longer for the next.
+            due = now + max(_PUBLISH_EVERY, (time.monotonic() - now) / _PUBLISH_SHARE)
+
+    with progress("configurations", search.deadline, not search.run.finalists) as update:
+        try:
+            run_trials(search, tick)
+        except StorageError:  # Nothing more can be written.
+            raise
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt | SystemExit):  # Ray turns SIGTERM into that.
+                say(f"Stopped. The same command resumes {search.run.spec.out}")
+            with suppress(UserError):
+                held.check()
+                publisher.publish("interrupted", search.proposer.budget)
+            raise
+
+
+class _Board:
+    """The leaderboard in a log, now and then, if more configurations are complete."""
+
+    def __init__(self, search: Search) -> None:
+        self.search, self.shown = search, float("-inf")
+        self.complete = 0
+
+    def show(self) -> None:
+        complete, now = self.search.standings.count("complete"), time.monotonic()
+        if complete > self.complete and now > self.shown + _BOARD_EVERY and not sys.stderr.isatty():
+            self.complete, self.shown = complete, now
+            text = describe_run(status(str(self.search.run.spec.out)), top=5)
+            # Ray's dashboard collapses runs of plain spaces, and with them a table's columns.
+            text = re.sub(" {2,}", lambda run: "\N{NO-BREAK SPACE}" * len(run[0]), text)
+            say(f"\n{text}\n")
+
+
+def _show(search: Search, update: Update) -> None:
+    standings, metric = search.standings, search.run.spec.metric
+    partly = sum(len(s.fits) for s in standings.open.values()) / search.run.folds
+    ended = len(standings.all) - len(standings.open)
+    remarks = [counted(len(standings.fits), "fit")]
+    remarks += [f"{n} {kind}" for kind in ("pruned", "failed") if (n := standings.count(kind))]
+    if standings.leaders:
+        leader = standings.leaders[0]
+        remarks.append(
+            f"leader {leader.config.variant} at {metric} {leader.scores(metric).mean():.3f}"
+        )
+    if not search.allocation.capacity(resources()):
+        remarks.append("waiting for a node")
+    update(ended + partly, ended + search.left, ", ".join(remarks))

@@ -1,0 +1,121 @@
+"""Everything about a new run that can be settled, or refused, before a cluster starts."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from cbmtune.cbm.config import Config, digest
+from cbmtune.cbm.encoders.pretrained import CLIP, Pretrained, find_clip, find_pretrained
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.scoring import GOALS
+from cbmtune.cbm.plugins import is_import_path
+from cbmtune.cbm.precision import Precision, has_gpu, native_precision
+from cbmtune.cbm.registry import recipe_of
+from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.runtime.connect import Cluster
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.datasets.folds import USUAL_FOLDS, Folds, given_validation, validation_sets
+from cbmtune.tuning.search.grid_sampler import named_points
+from cbmtune.tuning.spec.defaults import Defaults, defaults_for
+from cbmtune.tuning.spec.sweep_spec import Spec
+from cbmtune.tuning.state.run import Run
+
+
+@dataclass(frozen=True)
+class Checked:
+    spec: Spec
+    dataset: Dataset
+    first: Config
+    precision: Precision
+    """Like `first`, what a cluster of this machine alone would use."""
+    folds: Folds
+    weights: dict[str, Pretrained]
+
+    def start(self, cluster: Cluster, precision: Precision) -> Run:
+        """Fix the rest from the hardware, and store the run."""
+        spec, dataset = self.spec, self.dataset
+        defaults = defaults_for(spec, dataset, cluster.cpus, _gpus(spec, cluster.gpus), precision)
+        weights = _weights(spec, defaults, dataset, self.weights)
+        run = Run(
+            spec=spec,
+            defaults=defaults.space,
+            finalists=defaults.finalists,
+            references=defaults.references,
+            fingerprint=dataset.fingerprint,
+            classes=len(dataset.schema.classes),
+            folds=len(self.folds.validation),
+            folds_digest=digest(self.folds.plain()),
+            precision=precision,
+            encoders={n: w.model_copy(update={"location": ""}) for n, w in weights.items()},
+        )
+        run.create(dataset, self.folds, weights)
+        return run
+
+
+def check(spec: Spec, dataset: Dataset) -> Checked:
+    gpus = _gpus(spec, has_gpu())
+    precision = native_precision(gpus) if spec.precision == "auto" else spec.precision
+    defaults = defaults_for(spec, dataset, os.cpu_count() or 1, gpus, precision)
+    spaces = spec.spaces(defaults.space, len(dataset.schema.classes))
+    if spec.sampler == "grid":
+        named_points(spaces)
+    if not dataset.has_masks and any(True in s.listed("silhouette") for s in spaces.values()):
+        raise UserError(f"space.silhouette needs masks, and {dataset.uri} has none. Use --mask.")
+    weights, folds = _weights(spec, defaults, dataset, {}), _folds(spec, dataset)
+    _require_defined(spec.metric, dataset, folds.validation)
+    for fold in range(len(folds.validation) if spec.nested else 0):
+        inner = folds.inner(dataset, fold, spec.folds or USUAL_FOLDS, spec.seed)
+        _require_defined(spec.metric, dataset, inner.validation)
+    first = Config.model_validate(next(next(iter(spaces.values())).points()))
+    return Checked(spec, dataset, first, precision, folds, weights)
+
+
+def _gpus(spec: Spec, present: int) -> bool:
+    return bool(present if spec.resources.gpus is None else spec.resources.gpus)
+
+
+def _folds(spec: Spec, dataset: Dataset) -> Folds:
+    silent = spec.folds is None and spec.holdout is None and spec.repeats == 1
+    if silent and (given := given_validation(dataset)):
+        return given
+    count = spec.folds or USUAL_FOLDS
+    folds = validation_sets(dataset, count, spec.seed, spec.repeats, spec.holdout)
+    if spec.folds not in (None, len(folds) // spec.repeats):
+        raise UserError(
+            f"folds is {spec.folds}, but {dataset.uri} brings {len(folds)} of its own. "
+            "Leave `folds` out, or import without --fold."
+        )
+    return Folds.of(len(dataset), folds)
+
+
+def _weights(
+    spec: Spec, defaults: Defaults, dataset: Dataset, known: dict[str, Pretrained]
+) -> dict[str, Pretrained]:
+    """Every encoder and every piece of the user's own code that the search may use."""
+    names = {changes["encoder"] for changes in defaults.finalists if "encoder" in changes}
+    needs_clip = False
+    for space in spec.spaces(defaults.space, len(dataset.schema.classes)).values():
+        for model in (*space.listed("model"), *(each["model"] for each in defaults.references)):
+            recipe = recipe_of(str(model))
+            own = recipe.fixed.get("encoder")
+            names |= {
+                *([own] if own else space.listed("encoder")),
+                *filter(is_import_path, [model]),
+            }
+            needs_clip |= recipe.solver == "label-free"
+    weights = {name: known.get(name) or find_pretrained(name) for name in sorted(map(str, names))}
+    return weights | ({CLIP: known.get(CLIP) or find_clip()} if needs_clip else {})
+
+
+def _require_defined(metric: str, dataset: Dataset, folds: list[Array]) -> None:
+    classes = dataset.schema.classes
+    for fold, subjects in enumerate(folds):
+        labels = dataset.labels[subjects]
+        if absent := set(range(len(classes))) - set(labels.tolist()):
+            uniform = np.full((len(labels), len(classes)), 1 / len(classes))
+            if np.isnan(GOALS[metric](labels, uniform).value):
+                raise UserError(
+                    f"{metric} is undefined on fold {fold}, which has no subject of class "
+                    f"'{classes[min(absent)]}'. Use other folds, or metric=accuracy or log_loss."
+                )

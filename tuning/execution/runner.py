@@ -1,0 +1,170 @@
+"""The search on Ray Tune: each trial is one task, on an actor that is reused."""
+
+import logging
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.search import Searcher
+
+from cbmtune.cluster.runtime.connect import resources
+from cbmtune.cluster.runtime.visibility import Reach, reach
+from cbmtune.datasets.dataset import BUILTIN
+from cbmtune.tuning.execution.node_wait import Shortage
+from cbmtune.tuning.execution.prometheus import Gauges
+from cbmtune.tuning.execution.trainable import CbmTrial, Parcel
+from cbmtune.tuning.execution.tune_patches import Controller
+from cbmtune.tuning.outputs.progress import say
+from cbmtune.tuning.search.scheduler import Search
+from cbmtune.tuning.search.tasks import Outcome
+
+_TUNE_SWITCHES = {
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+    "TUNE_MAX_PENDING_TRIALS_PG": "10000",
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000",
+    "TUNE_WARN_THRESHOLD_S": "1000000",
+}
+_LOOK_EVERY = 2.0
+"""Seconds between looks at which nodes there are."""
+
+
+class _Dispatcher(Searcher):
+    """Keeps every slot fed. Tune's own state is scratch: a sweep resumes from the ledger."""
+
+    def __init__(self, search: Search, tick: Callable[[], None], places: Reach) -> None:
+        super().__init__()
+        self.search, self.tick, self.places = search, tick, places
+        self.running: dict[str, Parcel] = {}
+        self.started: set[str] = set()
+        self.error: Exception | None = None
+        self.stranded = False
+        """No trial has an actor, and those that wait for one are better planned anew."""
+        self.cluster, self.looked = resources(), time.monotonic()
+        self.gauges, self.shortage = Gauges(search), Shortage()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+    def save(self, checkpoint_path: str) -> None:
+        with open(checkpoint_path, "wb"):  # noqa: PTH123
+            pass
+
+    def guarded(self, action: Callable[..., Any], *arguments: object) -> Any:
+        """An error is kept for later, so that Tune ends its actors in good order first."""
+        try:
+            return None if self.error else action(*arguments)
+        except Exception as error:
+            self.error = error
+            return None
+
+    def suggest(self, trial_id: str) -> Any:
+        if time.monotonic() > self.looked + _LOOK_EVERY:
+            self.guarded(self._look)
+        self.guarded(self.tick)
+        if len(self.running) >= self.search.allocation.slots(self.cluster):
+            return None
+        if task := self.guarded(self.search.next_task, self.cluster):
+            self.running[trial_id] = Parcel(task, self.places)
+            return {"parcel": self.running[trial_id]}
+        return None if self.running else Searcher.FINISHED
+
+    def on_trial_complete(
+        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
+    ) -> None:
+        if outcome := (result or {}).get("outcome"):
+            self.gauges.images += outcome.images if trial_id in self.running else 0
+            self.end(trial_id, self.search.finished, outcome, self.cluster)
+
+    def end(self, trial_id: str, report: Callable[..., None], *details: object) -> None:
+        self.started.discard(trial_id)
+        if parcel := self.running.pop(trial_id, None):
+            self.guarded(report, parcel.take(), *details)
+
+    def take_back(self) -> None:
+        self.stranded = False
+        for trial_id in list(self.running):
+            self.end(trial_id, self.search.finished, Outcome(), self.cluster)
+
+    def _look(self) -> None:
+        self.cluster, self.looked = resources(), time.monotonic()
+        self.gauges.update()
+        share = self.search.allocation.share(self.cluster)
+        self.shortage.check(share, self.cluster)
+        if self.running and not self.started:
+            asked = {parcel.task.share for parcel in self.running.values()}
+            outdated = share.room(self.cluster) and not any(s.room(self.cluster) for s in asked)
+            self.stranded = bool(outdated) or self.looked > self.search.deadline
+
+
+class _Watcher(tune.Callback, tune.Stopper):
+    """Tells the dispatcher what no searcher is told, and stops Tune for it."""
+
+    def __init__(self, dispatcher: _Dispatcher) -> None:
+        self.dispatcher = dispatcher
+
+    def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
+        self.dispatcher.started.add(trial.trial_id)
+
+    def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
+        cause = trial.config["cause"]
+        say(f"Lost the actor of {trial}. {cause}")
+        self.dispatcher.end(trial.trial_id, self.dispatcher.search.lost, cause)
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self.dispatcher.error is not None or self.dispatcher.stranded
+
+
+def run_trials(search: Search, tick: Callable[[], None]) -> None:
+    """Run the search to its end on the connected cluster, calling `tick` often."""
+    spec = search.run.spec
+    with reach(None if spec.data == BUILTIN else spec.data, str(spec.out)) as places:
+        dispatcher = _Dispatcher(search, tick, places)
+        _tune(dispatcher)
+        while dispatcher.stranded and not dispatcher.error:
+            dispatcher.take_back()  # Tune cannot withdraw a trial that waits, except by ending.
+            _tune(dispatcher)
+    if dispatcher.error:
+        raise dispatcher.error
+
+
+def _tune(dispatcher: _Dispatcher) -> None:
+    watcher = _Watcher(dispatcher)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        patch.dict(os.environ, _TUNE_SWITCHES),
+        patch("ray.tune.tune.TuneController", Controller),
+        # No loggers, and no progress reporter, which would keep every trial.
+        patch("ray.tune.tune._create_default_callbacks", lambda own, **_: own),
+        # A lost actor gets one line of ours, in place of a traceback and a closing error.
+        patch.object(logging.getLogger("ray.tune.execution.tune_controller"), "disabled", True),
+        patch.object(logging.getLogger("ray.tune.tune"), "disabled", True),
+        # Tune would copy the driver's AWS keys into each actor's runtime environment, which Ray
+        # writes to its logs and serves from its dashboard.
+        patch("ray.tune.execution.class_cache.ENV_VARS_TO_PROPAGATE", set()),
+    ):
+        tune.run(
+            CbmTrial,
+            name="cbm-tune",
+            search_alg=dispatcher,
+            num_samples=sys.maxsize,
+            callbacks=[watcher],
+            stop=watcher,
+            reuse_actors=True,
+            storage_path=scratch,
+            trial_name_creator=lambda trial: repr(trial.config["parcel"]),
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            raise_on_failed_trial=False,
+            verbose=0,
+        )

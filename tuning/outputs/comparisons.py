@@ -1,0 +1,128 @@
+"""Comparing configurations: the corrected paired t-test, ties, and the Pareto front."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.scoring import sign_of
+from cbmtune.tuning.state.leaderboard import Standing, Standings
+from cbmtune.tuning.state.ledger import Ledger
+from cbmtune.tuning.state.summary import Comparison
+
+LEVEL = 0.05
+
+
+class Paired(NamedTuple):
+    interval: tuple[float, float]
+    p: float
+
+
+def paired_test(differences: Array, overlap: float) -> Paired:
+    """The corrected t-test. `overlap` is validation over training subjects; 0 gives the plain."""
+    n, mean = len(differences), float(differences.mean())
+    error = float(np.sqrt((1 / n + overlap) * differences.var(ddof=1)))
+    reach = float(stdtrit(n - 1, 1 - LEVEL / 2)) * error
+    p = 2 * float(stdtr(n - 1, -abs(mean) / error)) if error else float(mean == 0)
+    return Paired((mean - reach, mean + reach), p)
+
+
+def holm(p: Sequence[float]) -> list[float]:
+    order = np.argsort(p)
+    adjusted = np.empty(len(p))
+    adjusted[order] = np.maximum.accumulate(np.take(p, order) * np.arange(len(p), 0, -1))
+    return [min(1.0, each) for each in adjusted.tolist()]
+
+
+def pareto_front(points: Array) -> list[int]:
+    """The rows of [n, objectives] that no other beats, best in the first objective first."""
+    front: list[int] = []
+    for row in np.lexsort(-points.T[::-1]).tolist():
+        if not (points[front] >= points[row]).all(1).any():
+            front.append(row)
+    return front
+
+
+def front_of(standings: Standings, objectives: Sequence[str]) -> tuple[str, ...]:
+    ranking = [standing for standing in standings.ranked() if standing.ranks]
+    points = np.array([[sign_of(n) * s.scores(n).mean() for n in objectives] for s in ranking])
+    return tuple(ranking[row].proposal.id for row in pareto_front(points))
+
+
+class Judge:
+    """Compares a run's complete configurations, fold by fold, or else group by group."""
+
+    def __init__(self, standings: Standings, folds: Sequence[Array], groups: Array) -> None:
+        self.standings, self.run = standings, standings.run
+        self.complete = [s for s in standings.ranked() if s.status == "complete"]
+        held = float(np.mean([len(fold) for fold in folds]))
+        self.overlap = held / (len(groups) - held) if len(folds) > 1 else 0.0
+        self.group_of = np.unique(groups[folds[0]], return_inverse=True)[1]
+
+    def variants(self) -> tuple[Comparison, ...]:
+        """Each variant's best among as many first tries as every variant has had.
+
+        A grid's points all count, and its named rows take the place of variants.
+        """
+        tries: defaultdict[str, list[Standing]] = defaultdict(list)
+        for standing in sorted(self.standings.all.values(), key=lambda s: s.proposal.number):
+            if standing.status != "running" and not standing.finalist:
+                tries[standing.name].append(standing)
+        rivals = [len(own) for own in tries.values() if own[0].config.recipe.competes]
+        budget = None if self.run.spec.sampler == "grid" else min(rivals, default=1)
+        bests = {}
+        for own in (own[:budget] for own in tries.values()):
+            if complete := [s for s in own if s.status == "complete"]:
+                bests[max(complete, key=lambda s: s.objective).proposal.id] = len(own)
+        chosen = [s for s in self.complete if s.proposal.id in bests]
+        if not (chosen and chosen[0].ranks):
+            return ()
+        first, *others = (self._compare(s, chosen[0], bests[s.proposal.id]) for s in chosen)
+        adjusted = holm([other.p or 0.0 for other in others])
+        others = [o.model_copy(update={"p": p}) for o, p in zip(others, adjusted, strict=True)]
+        return first, *others
+
+    def paper(self) -> Comparison | None:
+        winner = self.standings.leaders[0]
+        paper = self.run.spaces[winner.proposal.row].paper(winner.config.settings())
+        for standing in self.complete:
+            if standing.config == paper:
+                return self._compare(standing, winner, 1)
+        return None
+
+    def tied(self) -> tuple[str, ...]:
+        winner, *others = (standing for standing in self.complete if standing.ranks)
+        top = self._samples(winner, "objective")
+        return tuple(
+            other.proposal.id
+            for other in others
+            if paired_test(self._samples(other, "objective") - top, self.overlap).p >= LEVEL
+        )
+
+    def _compare(self, standing: Standing, against: Standing, tried: int) -> Comparison:
+        differences = self._samples(standing, "metric") - self._samples(against, "metric")
+        test = None if standing is against else paired_test(differences, self.overlap)
+        return Comparison(
+            id=standing.proposal.id,
+            variant=standing.name,
+            reference=not standing.config.recipe.competes,
+            tried=tried,
+            score=float(standing.scores(self.run.spec.metric).mean()),
+            difference=float(differences.mean()),
+            interval=test.interval if test else None,
+            p=test.p if test else None,
+        )
+
+    def _samples(self, standing: Standing, kind: str) -> Array:
+        """Its fold scores. A lone fold gives a pseudo-value for each group, with the same mean."""
+        epoch, metric = standing.epoch, self.run.spec.metric
+        scores = standing.objectives(epoch) if kind == "objective" else standing.scores(metric)
+        if len(scores) > 1:
+            return scores
+        name = f"{kind}.{epoch}"
+        shares = Ledger(self.run.store).arrays(standing.keys[0], name.__eq__)[name]
+        sums = np.bincount(self.group_of, shares) if self.group_of.any() else shares
+        return np.asarray(scores[0] + len(sums) * (sums - sums.mean()))

@@ -1,0 +1,75 @@
+"""A run as an Optuna study in a journal file, which optuna-dashboard opens."""
+
+import tempfile
+from pathlib import Path, PurePosixPath
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from cbmtune.tuning.outputs.publisher import settings_of
+from cbmtune.tuning.outputs.searched_settings import Searched
+from cbmtune.tuning.spec.space import Choice, Dimension
+from cbmtune.tuning.state.leaderboard import Standing, Standings
+
+_STATES = {"running": TrialState.RUNNING, "failed": TrialState.FAIL}
+
+
+def study_journal(standings: Standings) -> bytes:
+    """A trial for each configuration, in the order in which they were proposed."""
+    spec, searched = standings.run.spec, Searched(standings)
+    distributions = {name: _distribution(each) for name, each in searched.dimensions.items()}
+    if spec.rows:
+        distributions["row"] = CategoricalDistribution(list(spec.rows))
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "journal"))
+        storage = JournalStorage(JournalFileBackend(path, JournalFileOpenLock(path)))
+        name = PurePosixPath(standings.run.store.uri).name
+        study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
+        study.set_user_attr("metric", spec.metric)
+        study.set_user_attr("concept_weight", spec.concept_weight)
+        for standing in sorted(standings.all.values(), key=lambda s: s.proposal.number):
+            study.add_trial(_trial(standing, searched, distributions))
+        return Path(path).read_bytes()
+
+
+def _distribution(dimension: Dimension) -> BaseDistribution:
+    if isinstance(dimension, Choice):
+        return CategoricalDistribution(dimension.values)
+    if isinstance(dimension.low, int):
+        return IntDistribution(dimension.low, int(dimension.high), log=dimension.log)
+    return FloatDistribution(dimension.low, dimension.high, log=dimension.log)
+
+
+def _trial(
+    standing: Standing, searched: Searched, distributions: dict[str, BaseDistribution]
+) -> FrozenTrial:
+    """A reference counts as pruned, so that the study's best trial is the run's winner."""
+    id_, scored = standing.proposal.id, standing.fits and not standing.cause
+    params = {name: values[id_] for name, values in searched.values.items() if id_ in values}
+    params |= {"row": standing.proposal.row} if "row" in distributions else {}
+    facts: dict[str, object] = {"id": id_, "variant": standing.config.variant}
+    facts |= {"status": standing.status, "reference": not standing.config.recipe.competes}
+    facts |= {"folds": len(standing.fits), "settings": settings_of(standing)}
+    if standing.cause:
+        facts["cause"] = standing.cause
+    elif scored:
+        facts |= {name: float(standing.scores(name).mean()) for name in standing.fits[0].scores}
+    state = _STATES.get(standing.status, TrialState.PRUNED)
+    return optuna.trial.create_trial(
+        state=TrialState.COMPLETE if standing.ranks else state,
+        value=standing.objective if state == TrialState.PRUNED else None,
+        params=params,
+        distributions={name: distributions[name] for name in params},
+        user_attrs=facts,
+        intermediate_values={
+            epoch: float(standing.objectives(epoch).mean()) for epoch in standing.scored if scored
+        },
+    )

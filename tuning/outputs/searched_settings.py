@@ -1,0 +1,43 @@
+"""Which settings a run has searched, and over what values."""
+
+from collections import defaultdict
+
+from cbmtune.cbm.config import SETTINGS
+from cbmtune.cbm.registry import Value
+from cbmtune.tuning.spec.space import Choice, Dimension, Range
+from cbmtune.tuning.state.leaderboard import Standings
+
+
+class Searched:
+    """A setting counts for a configuration where its space left a choice.
+
+    `values` holds those choices by setting and then by configuration. `dimensions` covers them.
+    """
+
+    def __init__(self, standings: Standings) -> None:
+        values: defaultdict[str, dict[str, Value]] = defaultdict(dict)
+        found: defaultdict[str, dict[Dimension, None]] = defaultdict(dict)
+        for id_, standing in standings.all.items():
+            if standings.run.is_sequel(standing.config):  # Its settings were inherited.
+                continue
+            space, settings = (
+                standings.run.spaces[standing.proposal.row],
+                standing.config.settings(),
+            )
+            for name, value in settings.items():
+                dimension = space.dimension(name, settings)
+                if value in dimension and (isinstance(dimension, Range) or dimension.values[1:]):
+                    values[name][id_] = value
+                    found[name][dimension] = None
+        self.values = {name: values[name] for name in SETTINGS if name in values}
+        self.dimensions = {name: _covering(list(found[name])) for name in self.values}
+
+
+def _covering(dimensions: list[Dimension]) -> Dimension:
+    ranges = [each for each in dimensions if isinstance(each, Range)]
+    listed = [value for each in dimensions if isinstance(each, Choice) for value in each.values]
+    if not ranges:
+        return Choice(tuple(dict.fromkeys(listed)))
+    ends = [end for each in ranges for end in (each.low, each.high)]
+    ends += [value for value in listed if not isinstance(value, str)]
+    return Range(min(ends), max(ends), all(each.log for each in ranges) and min(ends) > 0)

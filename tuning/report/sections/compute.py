@@ -1,0 +1,74 @@
+"""What failed, and the compute that was spent and saved."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from cbmtune.tuning.outputs.text import counted
+from cbmtune.tuning.report.blocks import Block, Cell, Number, Section, Table, Text, share
+from cbmtune.tuning.report.source import Source
+from cbmtune.tuning.report.words import duration
+from cbmtune.tuning.state.leaderboard import Standings
+
+
+def failures(source: Source) -> Section:
+    failed = [s for s in source.ranked if s.cause]
+    if not failed:
+        return Section("failures", "Failures", [Text("No configuration has failed.")])
+    rows: list[dict[str, Cell]] = [
+        {"id": s.proposal.id, "model": s.name, "cause": s.cause} for s in failed
+    ]
+    told = Text(
+        f"{len(failed):,} of {counted(len(source.ranked), 'configuration')} failed. One failed "
+        "fold fails its configuration, so that none is scored on its easy folds alone."
+    )
+    caption = "Resuming the sweep tries an error again, but not a divergence."
+    return Section("failures", "Failures", [told, Table("failures", caption, rows)])
+
+
+def epochs_spent(standings: Standings) -> dict[str, int]:
+    """Where the epochs went that each scored configuration would take if it were trained alone."""
+    epochs: defaultdict[str, int] = defaultdict(int)
+    stages: dict[str, int] = {}
+    for standing in standings.all.values():
+        if standing.status in ("complete", "pruned") and not standing.config.recipe.solver:
+            run = sum(len(fit.losses) for fit in standing.fits)
+            epochs["trained"] += run
+            epochs["pruning"] += len(standing.keys) * standing.listed[-1] - run
+            for key in standing.below:
+                own, ran = standing.config.concept_epochs, key in standings.fits
+                epochs["sharing" if ran else "pruning"] += own
+                stages[key] = len(standings.fits[key].losses) if ran else 0
+    shared = sum(stages.values())
+    return {
+        "trained": epochs["trained"] + shared,
+        "saved by pruning": epochs["pruning"],
+        "saved by sharing concept stages": max(0, epochs["sharing"] - shared),
+    }
+
+
+def compute(source: Source) -> Section:
+    return Section("compute", "Compute spent and saved", list(_compute(source)))
+
+
+def _compute(source: Source) -> Iterator[Block]:
+    fits, wall = source.standings.fits.values(), source.summary.seconds
+    yield Text(
+        (f"The run has taken {duration(wall)}. " if wall else "")
+        + f"Its {counted(len(fits), 'fit')} trained for {duration(sum(f.seconds for f in fits))}, "
+        "summed over the workers. A fit is one stage of one configuration on one fold."
+    )
+    epochs = epochs_spent(source.standings)
+    if total := sum(epochs.values()):
+        rows: list[dict[str, Cell]] = [
+            {
+                "work": name,
+                "epochs": Number(f"{count:,}", {"": count}),
+                "share": share(count / total, bar=True),
+            }
+            for name, count in epochs.items()
+        ]
+        caption = (
+            "Against training each scored configuration alone, on every fold, to its largest "
+            "epoch count. Epochs differ in cost, so these shares are not shares of time."
+        )
+        yield Table("compute", caption, rows)

@@ -1,0 +1,107 @@
+"""Intervention curves, from the file in which a run keeps its winner's."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from pydantic import ValidationError
+
+from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.tuning.report import plots
+from cbmtune.tuning.report.blocks import (
+    NO_WINNER,
+    Block,
+    Cell,
+    Figure,
+    Figures,
+    Number,
+    Section,
+    Table,
+    Text,
+)
+from cbmtune.tuning.report.source import Source
+from cbmtune.tuning.report.words import metric_name
+from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.state.summary import INTERVENTIONS, Curves, FiledCurves
+
+_ORDERS = {
+    "random": "at random",
+    "cus": "least certain first (CUS)",
+    "cws": "most influential first (CWS)",
+    "scs": "the person's surest first (SCS)",
+    "combined": "combined",
+}
+
+
+def read_curves(source: Source) -> Curves | None:
+    """The stored curves, if they are this winner's."""
+    try:
+        file = source.curves or FiledCurves.model_validate_json(
+            source.run.store.read(INTERVENTIONS)
+        )
+    except (FileNotFoundError, ValidationError):
+        return None
+    return file.curves if source.winner and file.id == source.winner.proposal.id else None
+
+
+def with_curves(source: Source, trust: bool) -> Source:
+    """Compute the curves where they are missing, and keep them in the run if it can be written."""
+    if not source.winner or not source.dataset or read_curves(source):
+        return source
+    from cbmtune.tuning.api.interventions import interventions
+
+    run, id_ = source.run, source.winner.proposal.id
+    try:
+        curves = interventions(run.store.uri, trust=trust)
+    except UserError as error:
+        return replace(source, trouble=str(error))
+    if [leader.proposal.id for leader in read_standings(run).leaders[:1]] != [id_]:
+        return replace(source, trouble="Another configuration took the lead meanwhile.")
+    filed = FiledCurves(id=id_, curves=curves)
+    with suppress(StorageError):
+        filed.save(run.store)
+    return replace(source, curves=filed)
+
+
+def section(source: Source) -> Section:
+    return Section("interventions", "Interventions", list(_blocks(source)))
+
+
+def _blocks(source: Source) -> Iterator[Block]:
+    if not source.winner:
+        yield NO_WINNER
+    elif curves := read_curves(source):
+        yield from _drawn(curves)
+    elif not source.dataset:
+        yield source.missing()
+    else:
+        why = f"The winner's curves have not been computed. {source.trouble} To add them:"
+        yield Text(why, source.command("report"), "note")
+
+
+def _drawn(curves: Curves) -> Iterator[Block]:
+    yield Text(
+        "A person can correct the findings, and the model then answers again. Here the recorded "
+        "values play that person. The curves use the winner's out-of-fold predictions, so they "
+        "are flattered by selection."
+    )
+    data = [
+        plots.line(curves.steps, curve.scores, _ORDERS.get(name, name), colour)
+        for (name, curve), colour in zip(
+            curves.orders.items(), (plots.GREY, *plots.COLOURS), strict=False
+        )
+    ]
+    across = plots.axis("Concepts corrected", dtick=1 if curves.steps[-1] <= 12 else None)
+    layout = {"xaxis": across, "yaxis": plots.axis(metric_name(curves.metric))}
+    yield Figures([Figure("", data, layout, 340)], "The fold mean, for each order of correction.")
+    last = curves.orders["combined"]
+    kinds = {"now right": last.corrected, "now wrong": last.spoiled, "unchanged": last.unchanged}
+    rows: list[dict[str, Cell]] = [
+        {"class": name}
+        | {
+            kind: Number(f"{own[name][-1]:,.0f}", {"": own[name][-1]})
+            for kind, own in kinds.items()
+        }
+        for name in last.corrected
+    ]
+    yield Table("interventions", "Out-of-fold answers once every concept is corrected.", rows)

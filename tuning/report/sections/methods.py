@@ -1,0 +1,157 @@
+"""A methods paragraph, from what the run stored and not from what was asked for."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cbmtune.cbm.registry import Settings
+from cbmtune.tuning.outputs.publisher import settings_of
+from cbmtune.tuning.outputs.text import counted
+from cbmtune.tuning.report.blocks import Block, Cell, Section, Table, Text
+from cbmtune.tuning.report.sections.history import objective_text
+from cbmtune.tuning.report.source import Source
+from cbmtune.tuning.report.words import listing, metric_name, value_text
+from cbmtune.tuning.spec.space import Choice, Dimension
+from cbmtune.tuning.state.leaderboard import STATUSES
+from cbmtune.tuning.stats.bootstrap import ROUNDS
+
+_SAMPLERS = {
+    "tpe": "Optuna's tree-structured Parzen estimator",
+    "gp": "Optuna's Gaussian-process sampler",
+    "random": "random search",
+    "grid": "a grid",
+}
+_CLASSES_NAMED = 10
+
+
+def section(source: Source) -> Section:
+    parts = (_data, _folds, _search, _result, _software)
+    paragraph = " ".join(sentence for part in parts for sentence in part(source))
+    blocks: list[Block] = [Text(paragraph, style="quote")]
+    if source.winner:
+        id_, values = source.winner.proposal.id, source.searched.values
+        searched = {n: d for n, d in source.searched.dimensions.items() if id_ in values[n]}
+        rows: list[dict[str, Cell]] = [
+            {
+                "setting": name,
+                "winner": value,
+                "searched": _dimension(searched[name]) if name in searched else "",
+            }
+            for name, value in settings_of(source.winner).items()
+        ]
+        blocks.append(Table("settings", "The winner's settings.", rows, shown=40))
+    return Section("methods", "Methods", blocks)
+
+
+def _data(source: Source) -> Iterator[str]:
+    summary, dataset = source.summary, source.dataset
+    details = ""
+    if dataset:
+        classes, groups = dataset.schema.classes, len(np.unique(dataset.groups))
+        sizes = zip(classes, np.bincount(dataset.labels, minlength=len(classes)), strict=True)
+        named = listing(f"“{name}” (n = {size:,})" for name, size in sizes)
+        details = (
+            f" in {counted(groups, 'group')}" * (groups < len(dataset))
+            + f", with {counted(int(dataset.offsets[-1]), 'image')}, "
+            + f"{counted(len(dataset.schema.concepts), 'concept')} and "
+            + (
+                f"the classes {named}"
+                if len(classes) <= _CLASSES_NAMED
+                else f"{len(classes)} classes"
+            )
+        )
+    yield f"The development data were {counted(summary.counts['subjects'], 'subject')}{details}."
+    if summary.left_out:
+        left_out = counted(len(summary.left_out), "further subject")
+        yield f"We left out {left_out} that shared an image or a group with a test subject."
+    if shift := source.run.spec.shift.model_dump(exclude_defaults=True):
+        yield f"The data were altered on purpose ({_pairs(shift)})."
+
+
+def _folds(source: Source) -> Iterator[str]:
+    spec, folds = source.run.spec, source.run.folds
+    design = f"{folds // spec.repeats}-fold cross-validation"
+    design += f", repeated {spec.repeats} times" * (spec.repeats > 1)
+    if spec.holdout:
+        design = (
+            f"{folds} random splits that each held out about {spec.holdout:.0%} of the subjects"
+        )
+    if folds == 1:
+        design = "a single split into training and validation subjects"
+    kind = "The splits"
+    if source.dataset:
+        given = source.dataset.given_folds is not None or (folds == 1 and not spec.holdout)
+        kind += " came with the data and" if given else " were stratified by class and"
+    yield f"Models were scored by {design}."
+    yield f"{kind} kept each subject and group on one side."
+
+
+def _search(source: Source) -> Iterator[str]:
+    spec, standings = source.run.spec, source.standings
+    tally = listing(f"{n:,} {status}" for status in STATUSES if (n := standings.count(status)))
+    references = sum(not s.config.recipe.competes for s in source.ranked)
+    yield (
+        f"We tried {counted(len(source.ranked), 'configuration')} ({tally or 'none'}) with "
+        f"{_SAMPLERS.get(spec.sampler, spec.sampler)} and seed {spec.seed}, maximising the fold "
+        f"mean of {objective_text(source)}."
+    )
+    if references:
+        yield f"That count includes {counted(references, 'reference model')} that could not win."
+    if finalists := sum(s.finalist for s in source.ranked):
+        yield (
+            f"It includes {counted(finalists, 'finalist')} that took the best settings found with "
+            "a frozen encoder, and trained the encoder too."
+        )
+    if searched := source.searched.dimensions:
+        covered = listing(f"{name} ({_dimension(each)})" for name, each in searched.items())
+        yield f"The search covered {covered}."
+    if standings.count("pruned"):
+        yield "Pruning stopped configurations that trailed in their first epochs or folds."
+    if source.summary.state != "finished":
+        yield "The search had not finished."
+
+
+def _result(source: Source) -> Iterator[str]:
+    summary, name = source.summary, metric_name(source.summary.metric)
+    if not (winner := source.winner):
+        return
+    yield f"The selected configuration was {winner.name} ({_pairs(settings_of(winner))})."
+    if len(winner.listed) > 1:
+        counts = listing(map(str, winner.listed))
+        yield f"Its epoch count was chosen among {counts} on the fold mean, the same for all folds."
+    raw = winner.scores(summary.metric).mean()
+    yield f"Its fold mean {name}, which selection flatters, was {raw:.3f}."
+    if summary.corrected is not None and summary.interval:
+        yield (
+            f"After bootstrap bias correction (Tsamardinos et al., 2018; {ROUNDS:,} resamples), "
+            f"{name} was {summary.corrected:.3f} ({_interval(summary.interval)})."
+        )
+    if nested := summary.nested:
+        yield (
+            f"Nested cross-validation with {len(nested.folds)} outer folds gave "
+            f"{nested.score:.3f} ({_interval(nested.interval)})."
+        )
+    if len(summary.variants) > 1:
+        test = "the corrected paired t-test (Nadeau and Bengio, 2003)"
+        test = test if source.run.folds > 1 else "a paired t-test over the validation subjects"
+        budget = "" if source.run.spec.sampler == "grid" else " at an equal budget"
+        yield f"Variants were compared{budget} by {test}, with Holm's correction."
+
+
+def _software(source: Source) -> Iterator[str]:
+    versions = listing(f"{name} {version}" for name, version in source.summary.versions.items())
+    yield f"We used {versions}, with the encoder in {source.summary.precision}."
+
+
+def _interval(ends: tuple[float, float]) -> str:
+    return f"95% interval {ends[0]:.3f} to {ends[1]:.3f}"
+
+
+def _pairs(settings: Settings) -> str:
+    return ", ".join(f"{name} = {value_text(value)}" for name, value in settings.items())
+
+
+def _dimension(dimension: Dimension) -> str:
+    if isinstance(dimension, Choice):
+        return listing(map(value_text, dimension.values), "or")
+    return f"{dimension.low:g} to {dimension.high:g}" + " on a log scale" * dimension.log

@@ -1,0 +1,152 @@
+"""The winner's out-of-fold predictions: curves for the label, and a table of the concepts."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cbmtune.cbm.evaluation.metrics import Array, column_auroc, column_average_precision
+from cbmtune.cbm.evaluation.scoring import Scorer, continuous_columns
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.report import plots
+from cbmtune.tuning.report.blocks import (
+    NO_WINNER,
+    Block,
+    Cell,
+    Figure,
+    Figures,
+    Section,
+    Table,
+    Text,
+    score,
+    share,
+    spread,
+)
+from cbmtune.tuning.report.source import HeldOut, Source
+
+_GRID = np.linspace(0, 1, 201)
+_BINS, _FEWEST_IN_BIN = 10, 20
+_FLATTERED = (
+    "The winner was chosen on these out-of-fold predictions, so they are flattered by selection."
+)
+
+
+def roc_and_precision(truth: Array, scores: Array) -> Array:
+    """[2, 201] sensitivity by false positive rate, and precision by sensitivity."""
+    called = np.unique(-scores, return_inverse=True)[1]
+    hits, false = (np.bincount(called, members).cumsum() for members in (truth, ~truth))
+    recall, alarms = hits / hits[-1], false / false[-1]
+    reached = np.searchsorted(recall, _GRID.clip(1e-9) - 1e-12)
+    return np.stack(
+        [np.interp(_GRID, [0, *alarms], [0, *recall]), (hits / (hits + false))[reached]]
+    )
+
+
+def curves(source: Source) -> Section:
+    held_out = source.held_out
+    blocks = _curves(held_out) if held_out else [source.missing() if source.winner else NO_WINNER]
+    return Section("curves", "ROC, precision-recall and calibration", list(blocks))
+
+
+def _curves(held_out: HeldOut) -> Iterator[Block]:
+    classes, labels = held_out.classes, np.concatenate(held_out.labels)
+    sizes, binary = np.bincount(labels, minlength=len(classes)), len(classes) == 2
+    shown = [1] if binary else sorted(np.argsort(-sizes, kind="stable")[: len(plots.COLOURS)])
+    roc = [_diagonal()]
+    precision: list[plots.Json] = []
+    key = [(classes[place], colour) for place, colour in zip(shown, plots.COLOURS, strict=False)]
+    for place, (name, colour) in zip(shown, key, strict=True):
+        folds = [
+            roc_and_precision(own == place, prediction.classes[:, place])
+            for own, prediction in zip(held_out.labels, held_out.predictions, strict=True)
+            if 0 < (own == place).sum() < len(own)
+        ]
+        for data, each in zip((roc, precision), np.stack(folds, 1) if folds else (), strict=False):
+            data += plots.banded(_GRID, each, name, colour)[0 if binary else 1 :]
+    if binary:
+        precision.append(
+            plots.line([0, 1], [labels.mean()] * 2, "", plots.GREY, dash="dot", width=1)
+        )
+        what = f"For “{classes[1]}”: the fold mean, in a band from the lowest fold to the highest."
+    else:
+        some = (
+            "Each class"
+            if len(shown) == len(classes)
+            else f"Each of the {len(shown)} largest classes"
+        )
+        what = f"{some} against the rest, as a mean over the folds."
+    figures = [
+        _square("ROC", roc, "1 − specificity", "Sensitivity"),
+        _square("Precision-recall", precision, "Sensitivity (recall)", "Precision"),
+        _calibration(labels, np.concatenate([each.classes for each in held_out.predictions])),
+    ]
+    yield Text(_FLATTERED)
+    calibration = "Calibration pools the folds: on its diagonal, probabilities mean what they say."
+    yield Figures(figures, f"{what} {calibration}", 3, () if binary else key)
+
+
+def _calibration(labels: Array, probabilities: Array) -> Figure:
+    binary = probabilities.shape[1] == 2
+    said = probabilities[:, 1] if binary else probabilities.max(1)
+    right = labels == (1 if binary else probabilities.argmax(1))
+    count = int(np.clip(len(said) // _FEWEST_IN_BIN, 2, _BINS))
+    bins = np.digitize(said, np.quantile(said, np.arange(1, count) / count))
+    parts = [bins == each for each in np.unique(bins)]
+    x, y = ([values[part].mean() for part in parts] for values in (said, right))
+    tips = (f"{right[part].sum()} of {part.sum()} predictions" for part in parts)
+    data = [_diagonal(), plots.dots(x, y, "", plots.BLUE, tips) | {"mode": "lines+markers"}]
+    across = "Predicted probability" if binary else "Probability of the answer given"
+    return _square("Calibration", data, across, "Observed share" if binary else "Share right")
+
+
+def _diagonal() -> plots.Json:
+    return plots.line([0, 1], [0, 1], "", plots.GREY, dash="dot", width=1)
+
+
+def _square(title: str, data: list[plots.Json], x: str, y: str) -> Figure:
+    ends = {"range": [-0.02, 1.02], "dtick": 0.2}
+    layout = {"xaxis": plots.axis(x, **ends), "yaxis": plots.axis(y, **ends)}
+    return Figure(title, data, {**layout, "showlegend": False}, 300)
+
+
+def concepts(source: Source) -> Section:
+    blocks: list[Block] = [source.missing() if source.winner else NO_WINNER]
+    if source.dataset and source.held_out:
+        rows = list(_concept_rows(source.dataset, source.run.read_folds(), source.held_out))
+        caption = (
+            "Mean ± standard deviation over the folds that have both values. Mean concept "
+            "AUROC takes the rows that have every fold. The bar runs from guessing to perfect."
+        )
+        if continuous_columns(source.dataset.schema).any():
+            caption += (
+                " A number counts as present above its median, and its error is the mean absolute "
+                "error in its own unit."
+            )
+        blocks = [
+            Text(f"How well the winner reads each finding from the images. {_FLATTERED}"),
+            Table("concepts", caption, rows, shown=40),
+        ]
+    return Section("concepts", "Concepts", blocks)
+
+
+def _concept_rows(
+    dataset: Dataset, folds: list[Array], held_out: HeldOut
+) -> Iterator[dict[str, Cell]]:
+    truth, continuous = Scorer(dataset, folds).truth, continuous_columns(dataset.schema)
+    pairs = list(zip(folds, (each.concepts for each in held_out.predictions), strict=True))
+    auroc, aupr = (
+        np.array([measure(truth[:, subjects], said.T).value for subjects, said in pairs]).T
+        for measure in (column_auroc, column_average_precision)
+    )
+    errors = np.concatenate([abs(dataset.concepts[subjects] - said) for subjects, said in pairs])
+    held = np.isin(np.arange(len(dataset)), np.concatenate(folds))
+    for column, name in enumerate(dataset.schema.columns):
+        known, usable = held & ~np.isnan(truth[column]), ~np.isnan(auroc[column])
+        own, row = auroc[column, usable], dict[str, Cell](concept=name)
+        if usable.any():
+            row["AUROC"] = spread(own, bar=max(0.0, 2 * float(own.mean()) - 1))
+            row["AUPR"] = spread(aupr[column, usable])
+            row["error"] = float(np.nanmean(errors[:, column])) if continuous[column] else None
+        else:
+            row |= {"AUROC": score(np.nan), "AUPR": score(np.nan), "error": None}
+        row["present"] = share(float(truth[column, known].mean())) if known.any() else None
+        yield row | {"subjects": int(known.sum()), "folds": int(usable.sum())}

@@ -1,0 +1,59 @@
+"""A grid: exactly the points of the space, or of each of a table's rows."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import islice
+
+from cbmtune.cbm.config import Config
+from cbmtune.cluster.errors import UserError
+from cbmtune.tuning.spec.space import Range, Space
+from cbmtune.tuning.state.leaderboard import Standing
+from cbmtune.tuning.state.ledger import config_id
+
+LARGEST_GRID = 10_000
+
+
+def grid_points(space: Space) -> list[Config]:
+    points = list(islice(space.points(), LARGEST_GRID + 1))
+    if len(points) > LARGEST_GRID:
+        raise UserError(f"The grid has over {LARGEST_GRID} points. Thin it, or use sampler=tpe.")
+    read = set().union(*points)
+    for name, dimension in space.dimensions.items():
+        if name in read and isinstance(dimension, Range):
+            raise UserError(f"space.{name} is a range, and a grid needs a list. Give its values.")
+    return [Config.model_validate(point) for point in points]
+
+
+def named_points(spaces: Mapping[str, Space]) -> dict[str, tuple[str, Config]]:
+    """Each configuration by its id, with the name of its row."""
+    points: dict[str, tuple[str, Config]] = {}
+    for row, space in spaces.items():
+        for config in grid_points(space):
+            earlier, _ = points.setdefault(config_id(config), (row, config))
+            if earlier != row:
+                raise UserError(
+                    f"The rows '{earlier}' and '{row}' are one configuration, apart from any "
+                    "epochs. Drop one, or the setting in `space` that overrides their difference."
+                )
+    return points
+
+
+class Grid:
+    def __init__(self, spaces: Mapping[str, Space], earlier: Iterable[Standing]) -> None:
+        points, known = named_points(spaces), {standing.proposal.id for standing in earlier}
+        self.budget = len(points)
+        self._waiting = deque(point for id_, point in points.items() if id_ not in known)
+
+    @property
+    def left(self) -> int:
+        return len(self._waiting)
+
+    def propose(self) -> list[tuple[str, Config]]:
+        """All of them at once, so that the planner sees what they share."""
+        return [self._waiting.popleft() for _ in range(self.left)]
+
+    def hurry(self) -> None:
+        """A grid leaves nothing out."""
+
+    def tell(self, standing: Standing) -> None:
+        """A grid learns nothing from results."""

@@ -1,0 +1,154 @@
+"""Choosing configurations, on Optuna's ask and tell. The study is rebuilt from the ledger."""
+
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+
+import optuna
+from optuna.trial import TrialState
+
+from cbmtune.cbm.config import VARIANT, Config
+from cbmtune.cbm.evaluation.scoring import sign_of
+from cbmtune.cbm.registry import Settings, Value
+from cbmtune.tuning.search.followups import Sequels
+from cbmtune.tuning.spec.space import Choice, Dimension
+from cbmtune.tuning.state.leaderboard import Standing, Standings
+from cbmtune.tuning.state.ledger import config_id
+
+TARGETS_PER_STAGE = 3
+"""A sampled concept stage is tried under so many target settings, which cost next to nothing."""
+_REPEATS = 20
+"""After so many known configurations in a row, the space is searched in order for a new one."""
+_EQUAL_SHARE = 0.5
+"""So much of the budget is dealt evenly among the variants, so that they can be compared."""
+
+_SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
+    "tpe": lambda seed: optuna.samplers.TPESampler(
+        seed=seed, multivariate=True, group=True, constant_liar=True
+    ),
+    "gp": lambda seed: optuna.samplers.GPSampler(seed=seed),
+    "random": optuna.samplers.RandomSampler,
+}
+
+
+class Proposer:
+    def __init__(self, standings: Standings) -> None:
+        run, spec = standings.run, standings.run.spec
+        earlier = [s for s in standings.all.values() if not run.is_sequel(s.config)]
+        self.standings, self.space, self.sequels = standings, run.spaces[""], Sequels(standings)
+        self.aims = spec.aims if spec.objectives else ()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            # The first seed again would propose the first configurations again.
+            sampler = _SAMPLERS[spec.sampler](spec.seed + len(earlier))
+        directions = [optuna.study.StudyDirection.MAXIMIZE] * max(1, len(self.aims))
+        self.study = optuna.create_study(directions=directions, sampler=sampler)
+        self._trials: dict[str, optuna.Trial | None] = {}
+        self._tried: Counter[str] = Counter()
+        for standing in earlier:
+            self._add(standing.config)
+            self.tell(standing)
+        papers = [self.space.paper(point) for point in self.space.points(VARIANT)]
+        self._variants = {
+            paper.variant: {n: value for n, value in paper.settings().items() if n in VARIANT}
+            for paper in papers
+        }
+        self._wanted, self._share = spec.budget, int(_EQUAL_SHARE * spec.budget / len(papers))
+        self._planned = deque(paper for paper in papers if paper.variant not in self._tried)
+        self._unvisited: Iterator[Settings] = self.space.points()
+
+    @property
+    def left(self) -> int:
+        return self._unsampled + self.sequels.left
+
+    @property
+    def budget(self) -> int:
+        return len(self.standings.all) + self.left
+
+    def hurry(self) -> None:
+        """Sample no more, if finalists are waiting for the time."""
+        if self.sequels.finalists and self.standings.leaders:
+            self._wanted = 0
+
+    def propose(self) -> list[tuple[str, Config]]:
+        """New configurations, of no row. Sampled ones that come together share a concept stage."""
+        first = self._next() if self._unsampled else None
+        if first is None:
+            self._wanted = 0
+            return [("", config) for config in self.sequels.propose()]
+        configs = [first]
+        if first.stages[0] == "concepts" and first in self.space:
+            for _ in range(min(TARGETS_PER_STAGE - 1, self._unsampled - len(self._planned))):
+                configs += filter(None, [self._ask(first.stage_settings("concepts"))])
+        return [("", config) for config in configs]
+
+    def tell(self, standing: Standing) -> None:
+        """Report a configuration's end to the study; one that is running is left open."""
+        if (trial := self._trials.get(standing.proposal.id)) is None:
+            return
+        if standing.status == "complete" and not standing.config.recipe.competes:
+            self.study.tell(trial, state=TrialState.PRUNED)  # However good, it is no place to look.
+        elif standing.status == "complete":
+            scores = [sign_of(name) * standing.scores(name).mean() for name in self.aims]
+            self.study.tell(trial, scores or standing.objective)
+        elif standing.status == "pruned":
+            trial.report(standing.objective, len(standing.fits) * standing.scored[-1])
+            self.study.tell(trial, state=TrialState.PRUNED)
+        elif standing.status == "failed":
+            self.study.tell(trial, state=TrialState.FAIL)
+
+    @property
+    def _unsampled(self) -> int:
+        return max(0, self._wanted - len(self._trials))
+
+    def _next(self) -> Config | None:
+        if self._planned:
+            return self._add(self._planned.popleft())
+        for variant in sorted(self._variants, key=self._tried.__getitem__):
+            if self._tried[variant] < self._share and (
+                config := self._ask(self._variants[variant])
+            ):
+                return config
+        for _ in range(_REPEATS):
+            if config := self._ask({}):
+                return config
+        unvisited = (p for p in self._unvisited if config_id(Config(**p)) not in self._trials)
+        return next(map(self._ask, unvisited), None)
+
+    def _add(self, config: Config) -> Config | None:
+        """Count a given configuration. The study learns only from those within its space."""
+        if config in self.space:
+            return self._ask(config.settings())
+        self._trials[config_id(config)] = None
+        self._tried[config.variant] += 1
+        return config
+
+    def _ask(self, fixed: Settings) -> Config | None:
+        """A configuration with these settings and sampled others, or None if it is not new."""
+        if fixed:
+            self.study.enqueue_trial({self._name(n, fixed): value for n, value in fixed.items()})
+        trial = self.study.ask()
+
+        def suggest(name: str, dimension: Dimension, earlier: Settings) -> Value:
+            name = self._name(name, earlier)
+            if isinstance(dimension, Choice):
+                value = trial.suggest_categorical(name, dimension.values)
+                assert value is not None
+                return value
+            if isinstance(dimension.low, int):
+                return trial.suggest_int(
+                    name, dimension.low, int(dimension.high), log=dimension.log
+                )
+            return trial.suggest_float(name, dimension.low, dimension.high, log=dimension.log)
+
+        config = self.space.draw(suggest)
+        if self._trials.setdefault(config_id(config), trial) is trial:
+            self._tried[config.variant] += 1
+            return config
+        self.study.tell(trial, state=TrialState.FAIL)
+        return None
+
+    def _name(self, setting: str, chosen: Settings) -> str:
+        """Optuna needs another name for a setting wherever its choices differ."""
+        own = self.space.is_models_own(setting, chosen)
+        return f"{chosen['model']}.{setting}" if own else setting

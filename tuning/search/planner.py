@@ -1,0 +1,177 @@
+"""Which fits to run next, and which of them as one stack. Knows nothing of Ray or of storage."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from cbmtune.cbm.config import Stage
+from cbmtune.tuning.search.pruners import HALVING, score_at
+from cbmtune.tuning.search.tasks import Order, Outcome, Task
+from cbmtune.tuning.state.leaderboard import LEADERS, Standing, Standings
+
+_STACK_PARAMETERS = {False: 4_000_000, True: 64_000_000}
+"""Head parameters in one stack, on a CPU and on a GPU. A CPU gains nothing from more."""
+_STACK_MEMBERS = 128
+_LOOK_AHEAD = 256
+_ROUNDS = 4
+"""Stacks stay small enough that each slot has so many turns, for the sampler to learn between."""
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """Fits that are ready and are never split: a configuration's folds, or a single fit."""
+
+    stage: Stage
+    orders: tuple[Order, ...]
+    stack_key: str | None
+    """None for a fit that runs alone."""
+    listed: tuple[int, ...] = ()
+    eager: bool = True
+    """False while an earlier fold may yet show that this one is not needed."""
+
+
+class Planner:
+    def __init__(self, standings: Standings) -> None:
+        self.standings, self.run = standings, standings.run
+        self.running: set[str] = set()
+        self._parameters: dict[str, int] = {}
+        self._limits: dict[str, int] = {}
+        self._firsts: dict[str, str] = {}
+        self._reached: defaultdict[tuple[Stage, int], dict[str, float]] = defaultdict(dict)
+
+    def note(self, standing: Standing) -> None:
+        """Learn of a new or a changed configuration."""
+        self._firsts.setdefault(standing.config.variant, standing.proposal.id)
+        if (
+            len(standing.fits) == self.run.folds
+            and standing.config.finetune == "none"
+            and standing.config.recipe.competes
+        ):
+            config, listed = standing.config, standing.listed
+            means = {epoch: float(standing.objectives(epoch).mean()) for epoch in standing.scored}
+            for rung in means.keys() & set(HALVING.rungs(listed)):
+                score = score_at(rung, means, listed)
+                self._reached[config.stages[-1], rung][standing.proposal.id] = score
+
+    def prunable(self, standing: Standing) -> bool:
+        """A variant's first configuration always runs to the end, and so does a reference."""
+        later = self._firsts[standing.config.variant] != standing.proposal.id
+        return self.run.spec.prunes and later and standing.config.recipe.competes
+
+    def next_task(
+        self, slots: int, gpu: bool, unproposed: int, propose: Callable[[], bool]
+    ) -> Task | None:
+        """A task for a free slot. `propose` adds configurations, and says whether it could."""
+        total = len(self.standings.all) + unproposed
+        while True:
+            units = sorted(self._units(), key=lambda u: (not u.eager, u.stage != "target"))
+            waiting = len(units) + total - len(self.standings.all)
+            fair = max(1, min(-(-waiting // slots), total // (_ROUNDS * slots)))
+            room = self._room(units[0], gpu, fair) if units else 1
+            wanted = 1 if units and units[0].stage == "target" else room
+            if sum(unit.eager for unit in units) >= wanted or not propose():
+                break
+        if not units:
+            return None
+        first = units[0]
+        stack = [
+            first,
+            *(u for u in units[1:] if (u.stack_key, u.listed) == (first.stack_key, first.listed)),
+        ][:room]
+        # Neighbours of one rate share a call of the optimiser.
+        stack.sort(key=lambda unit: unit.orders[0].config.rate(first.stage, 0))
+        return self._task(first.stage, tuple(order for unit in stack for order in unit.orders))
+
+    def finished(self, task: Task, outcome: Outcome) -> None:
+        self.running -= {order.key for order in task.orders}
+        if outcome.parameters:
+            self._parameters[task.orders[0].config.stack_key(task.stage)] = outcome.parameters
+
+    def shrink(self, task: Task) -> bool:
+        """Make stacks like this one half as large from now on, if they can be."""
+        owners = len({order.owner for order in task.orders})
+        self._limits[task.orders[0].config.stack_key(task.stage)] = max(1, owners // 2)
+        return owners > 1
+
+    def _room(self, unit: _Unit, gpu: bool, fair: int) -> int:
+        """How many units like this one make a stack."""
+        if unit.stack_key is None or unit.orders[0].config.recipe.solver:
+            return 1
+        room, members = self.run.spec.resources.stack, len(unit.orders)
+        if room is None:
+            room = _STACK_MEMBERS // members
+            if unit.stage != "target":  # Until its size is measured, a kind of head runs alone.
+                parameters = self._parameters.get(unit.stack_key, _STACK_PARAMETERS[gpu])
+                room = min(room, fair, _STACK_PARAMETERS[gpu] // (parameters * members))
+        return max(1, min(room, self._limits.get(unit.stack_key, room)))
+
+    def _units(self) -> Iterator[_Unit]:
+        taken = set(self.running)
+        for standing in islice(self.standings.open.values(), _LOOK_AHEAD):
+            for unit in self._units_of(standing, taken):
+                taken.update(order.key for order in unit.orders)
+                yield unit
+
+    def _units_of(self, standing: Standing, taken: set[str]) -> list[_Unit]:
+        config, fits, below = standing.config, self.standings.fits, standing.below
+        prunable, apart = self.prunable(standing), config.finetune != "none"
+        due = [f for f, key in enumerate(standing.keys) if key not in fits and key not in taken]
+        ready = [fold for fold in due if not below or below[fold] in fits]
+        owner = standing.proposal.id
+        last = [
+            Order(standing.keys[f], config, f, owner, below[f] if below else "", prunable)
+            for f in ready
+        ]
+        first = [
+            Order(below[f], config, f, below[0])
+            for f in due
+            if f not in ready and below[f] not in taken
+        ]
+
+        def together(stage: Stage, orders: list[Order]) -> list[_Unit]:
+            return (
+                [_Unit(stage, tuple(orders), config.stack_key(stage), standing.listed)]
+                if orders
+                else []
+            )
+
+        units = []
+        if below and (ready == due or (apart and prunable)):
+            units += together("target", last)
+        stage, orders = config.stages[0], first if below else last
+        races = prunable and len(standing.listed) == 1 and not (below or config.recipe.solver)
+        if not (apart or races):
+            return units + together(stage, orders)
+        idle = self.running.isdisjoint((*standing.keys, *below))
+        key = None if apart else config.stack_key(stage)
+        return units + [
+            _Unit(stage, (order,), key, standing.listed, not prunable or (idle and not place))
+            for place, order in enumerate(orders)
+        ]
+
+    def _concept_epochs(self) -> tuple[int, ...]:
+        """Every count that a target stage may come to ask for, in any row."""
+        rows = {standing.proposal.row for standing in self.standings.all.values() if standing.below}
+        counts = {count for row in rows for count in self.run.spaces[row].listed("concept_epochs")}
+        return tuple(sorted(counts))
+
+    def _task(self, stage: Stage, orders: tuple[Order, ...]) -> Task:
+        self.running |= {order.key for order in orders}
+        if stage == "concepts":
+            return Task(self.run, stage, orders, self._concept_epochs())
+        listed, leaders = self.standings.all[orders[0].owner].listed, self.standings.leaders
+        folds = Counter(order.owner for order in orders)
+        halves = [o.config.finetune == "none" and folds[o.owner] == self.run.folds for o in orders]
+        prunes = self.run.spec.prunes and orders[0].config.recipe.competes
+        rungs = HALVING.rungs(listed) if prunes else ()
+        return Task(
+            self.run,
+            stage,
+            tuple(
+                replace(o, prunable=o.prunable and h) for o, h in zip(orders, halves, strict=True)
+            ),
+            listed,
+            {rung: tuple(self._reached[stage, rung].values()) for rung in rungs},
+            leaders[-1].objective if len(leaders) == LEADERS else float("-inf"),
+        )

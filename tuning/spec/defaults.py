@@ -1,0 +1,106 @@
+"""What is searched where a spec is silent. It follows the amount of data and the hardware."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cbmtune.cbm.encoders.pretrained import TINY
+from cbmtune.cbm.precision import Precision
+from cbmtune.cbm.registry import Value
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.spec.sweep_spec import Spec
+
+_STRONG, _QUICK = "vit_small_patch14_dinov2.lvd142m", "resnet18.tv_in1k"
+_ZOOMS = [1.0, 1.4, 2.0]
+_TINY_SIDE = 16
+"""Images no larger than this have nothing to gain from a pretrained encoder."""
+_VIEWS_PER_CPU = 5000
+"""Beyond this many, CPUs encode at 128 px, which is three times as quick."""
+_PIXELS_PER_CPU = 4000 * 112**2
+"""What the strong encoder may be given to read: a few minutes' work."""
+_FINETUNES_FROM = 1000
+"""With fewer subjects, training the encoder seldom repays its time."""
+_READS_CLASSES = ("balanced_accuracy", "macro_f1")
+"""Metrics of the likeliest class, which weights on the classes can raise."""
+
+_REFERENCES: list[dict[str, Value]] = [
+    {"model": "standard", "gamma": 0.0},
+    {"model": "true-concepts", "target_layers": "none", "lr": 1e-2, "weight_decay": 0.0},
+]
+_FINALIST: dict[str, Value] = {"finetune": "all", "average": True, "mirror": True, "batch": 32}
+_FINALIST |= {"lr": 1e-3, "dropout": 0.0, "epochs": 20}
+_FINALISTS: list[dict[str, Value]] = [
+    {"augment": "flips", "encoder_lr_scale": 0.3},
+    {"augment": "paper", "encoder_lr_scale": 0.1},  # For findings that have an up and a down.
+]
+
+
+@dataclass(frozen=True)
+class Defaults:
+    space: dict[str, Any]
+    finalists: list[dict[str, Value]]
+    references: list[dict[str, Value]]
+    """Each of these, like each finalist, is a change to one of the best configurations."""
+
+
+def defaults_for(
+    spec: Spec, dataset: Dataset, cpus: int, gpus: bool, precision: Precision
+) -> Defaults:
+    """A grid runs exactly the user's points, so it takes only what every model needs."""
+    views, side = int(dataset.offsets[-1]), dataset.preparation.size
+    tiny, cpus = side <= _TINY_SIDE, max(cpus, 1)
+    space: dict[str, Any] = {
+        "encoder": TINY if tiny else _QUICK,
+        "size": side if tiny else 224 if gpus or views <= _VIEWS_PER_CPU * cpus else 128,
+        "batch": 16 if len(dataset) < 2000 else 64 if len(dataset) < 20_000 else 256,
+        "epochs": {"range": [5, 40]},
+    }
+    if spec.sampler == "grid":
+        return Defaults(space, [], [])
+    space |= _heads(spec, np.diff(dataset.offsets).max() > 1, tiny)
+    free = not (tiny or spec.space.keys() & {"encoder", "size", "finetune"})
+    if free:
+        space |= _features(views, dataset.preparation.cut, cpus, gpus)
+    count = spec.finalists
+    if count is None:
+        count = 2 if free and len(dataset) >= _FINETUNES_FROM and (gpus or spec.hours) else 0
+    size = 224 if gpus else 128 if precision == "bfloat16" else 96
+    trained = {**_FINALIST, "encoder": _QUICK, "size": size} if free else _FINALIST
+    finalists = [
+        {name: value for name, value in (trained | own).items() if name not in spec.space}
+        for own in (_FINALISTS * count)[:count]
+    ]
+    return Defaults(space, finalists, [] if "model" in spec.space else _REFERENCES)
+
+
+def _heads(spec: Spec, several_views: bool, tiny: bool) -> dict[str, Any]:
+    return {
+        "model": ["mvcbm", "coop"],
+        "training": ["sequential", "joint"],
+        # An LSTM as wide as a pretrained encoder costs ten times all the other heads.
+        "fusion": ["mean", "lstm" if tiny else "attention"] if several_views else "mean",
+        "standardise": True,
+        "concept_layers": "256-64" if tiny else ["none", "128"],
+        "dropout": {"range": [0.0, 0.7]},
+        "class_weights": [True, False] if spec.metric in _READS_CLASSES else False,
+        "alpha": {"log": [0.03, 10]},
+        "beta": {"log": [0.01, 1]},
+        "gamma": {"log": [1e-3, 10]},
+        "lambda": {"log": [0.05, 10]},
+        "concept_lr": {"log": [3e-4, 1e-2]},
+        "concept_epochs": [10, 20],
+        "bottleneck": "probabilities",
+        "target_layers": ["none", "32"],
+        "lr": {"log": [3e-4, 1e-2]},
+    }
+
+
+def _features(views: int, masks: bool, cpus: int, gpus: bool) -> dict[str, Any]:
+    """The best features that the hardware gives in a few minutes."""
+    common = {"zoom": _ZOOMS, "silhouette": masks}
+    for size, mirror in ((224, True), (168, True), (112, True), (112, False)):
+        pixels = views * len(_ZOOMS) * (1 + masks) * (1 + mirror) * size**2
+        if gpus or pixels <= _PIXELS_PER_CPU * cpus:
+            return common | {"encoder": _STRONG, "size": size, "mirror": mirror}
+    return common | {"encoder": _QUICK, "size": 96}

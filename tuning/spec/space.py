@@ -1,0 +1,167 @@
+"""The search space: what each setting may be, given the settings chosen before it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cbmtune.cbm.config import SETTINGS, VARIANT, Config, is_read, paper_value
+from cbmtune.cbm.registry import Settings, Value, recipe_of
+from cbmtune.cluster.documents import validate
+from cbmtune.cluster.errors import UserError, nearest
+
+_LISTED_EPOCHS = 8
+_SHARED = ("encoder", "size", "zoom", "silhouette", "mirror", "batch", "epochs")
+_FORMS = "Give a value, a list, {range: [low, high]} or {log: [low, high]}."
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: tuple[Value, ...]
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self.values
+
+    def nearest(self, value: Value) -> Value:
+        return value if value in self else self.values[0]
+
+    def written(self) -> Any:
+        return list(self.values) if len(self.values) > 1 else self.values[0]
+
+
+@dataclass(frozen=True)
+class Range:
+    """Of integers where the setting is one."""
+
+    low: float
+    high: float
+    log: bool
+
+    def __contains__(self, value: Value) -> bool:
+        return self.low <= float(value) <= self.high
+
+    def nearest(self, value: Value) -> Value:
+        return value if value in self else min(max(float(value), self.low), self.high)
+
+    def written(self) -> Any:
+        return {"log" if self.log else "range": [self.low, self.high]}
+
+
+Dimension = Choice | Range
+Pick = Callable[[str, Dimension, Settings], Value]
+
+
+def parse_dimension(name: str, written: object) -> Dimension:
+    """A setting's entry in a spec. A range of epoch counts becomes a list of up to eight."""
+    if name not in SETTINGS:
+        raise UserError(f"unknown key 'space.{name}'. {nearest(name, SETTINGS)}")
+    if not isinstance(written, dict):
+        values = written if isinstance(written, list) else [written]
+        if not values:
+            raise UserError(f"space.{name} is an empty list. {_FORMS}")
+        return Choice(tuple(dict.fromkeys(_checked(name, value) for value in values)))
+    kind, ends = next(iter(written.items()), (None, None))
+    if (
+        len(written) != 1
+        or kind not in ("range", "log")
+        or not isinstance(ends, list)
+        or len(ends) != 2
+    ):
+        raise UserError(f"space.{name} is {written}. {_FORMS}")
+    low, high = (_checked(name, end) for end in ends)
+    if isinstance(low, str | bool) or isinstance(high, str | bool):
+        raise UserError(f"space.{name} is not a number, so it has no range. Give a list.")
+    if not low < high:
+        raise UserError(f"space.{name} runs from {low} to {high}. Put the lower end first.")
+    if kind == "log" and low <= 0:
+        raise UserError(f"space.{name} is a log range from {low}. Start it above 0, or use range.")
+    if name.endswith("epochs"):
+        spaced = (np.geomspace if kind == "log" else np.linspace)(low, high, _LISTED_EPOCHS)
+        return Choice(tuple(dict.fromkeys(round(count) for count in spaced)))
+    return Range(low, high, kind == "log")
+
+
+def _checked(name: str, value: object) -> Value:
+    checked: Value = validate(Config, {name: value}, "space").model_dump(by_alias=True)[name]
+    return checked
+
+
+class Space:
+    """`given` is the user's. `defaults` are searched where the user is silent.
+
+    Every other setting has its paper's value. So has γ, unless given, in a model without COL.
+    """
+
+    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any], classes: int) -> None:
+        self.dimensions = {n: parse_dimension(n, w) for n, w in {**defaults, **given}.items()}
+        self.given, self.defaults, self.classes = frozenset(given), frozenset(defaults), classes
+
+    def listed(self, name: str) -> tuple[Any, ...]:
+        """The values, in rising order, of a setting that cannot be a range."""
+        dimension = self.dimensions.get(name) or Choice((paper_value(name, {}, self.classes),))
+        assert isinstance(dimension, Choice)
+        return tuple(sorted(dimension.values))
+
+    def is_models_own(self, name: str, earlier: Settings) -> bool:
+        """Whether a setting is searched as the model's own default space says."""
+        searched = "model" in self.defaults and name != "model" and name not in self.given
+        return searched and name in recipe_of(str(earlier["model"])).search
+
+    def dimension(self, name: str, earlier: Settings) -> Dimension:
+        if name == "epochs":  # Not sampled: every fit trains to the largest count.
+            return Choice(self.listed(name)[-1:])
+        paper = paper_value(name, earlier, self.classes)
+        if self.is_models_own(name, earlier):
+            return parse_dimension(name, recipe_of(str(earlier["model"])).search[name])
+        if name not in self.dimensions or (
+            name == "gamma" and name not in self.given and not paper
+        ):
+            return Choice((paper,))
+        return self.dimensions[name]
+
+    def draw(self, pick: Pick) -> Config:
+        """A configuration, with `pick` deciding each setting that is read and not fixed."""
+        chosen: dict[str, Value] = {}
+        for name in SETTINGS:
+            if is_read(name, chosen):
+                dimension = self.dimension(name, chosen)
+                if isinstance(dimension, Choice) and len(dimension.values) == 1:
+                    chosen[name] = dimension.values[0]
+                else:
+                    chosen[name] = pick(name, dimension, chosen)
+        return Config.model_validate(chosen)
+
+    def paper(self, variant: Settings) -> Config:
+        """A variant as its paper set it, as far as the user's space allows.
+
+        It reads the same features as the rest of the search.
+        """
+        chosen: dict[str, Value] = {}
+        for name in SETTINGS:
+            if is_read(name, chosen):
+                value = paper_value(name, chosen, self.classes)
+                if name in VARIANT and name in variant:
+                    value = variant[name]
+                elif name in self.given or name in _SHARED:
+                    value = self.dimension(name, chosen).nearest(value)
+                chosen[name] = value
+        return Config.model_validate(chosen)
+
+    def __contains__(self, config: Config) -> bool:
+        settings = config.settings()
+        return all(value in self.dimension(name, settings) for name, value in settings.items())
+
+    def points(
+        self, names: tuple[str, ...] = SETTINGS, earlier: Settings | None = None
+    ) -> Iterator[Settings]:
+        """Every combination of the leading settings `names`. A range gives only its lower end."""
+        earlier = earlier or {}
+        if not names:
+            yield earlier
+        elif not is_read(names[0], earlier):
+            yield from self.points(names[1:], earlier)
+        else:
+            dimension = self.dimension(names[0], earlier)
+            for value in dimension.values if isinstance(dimension, Choice) else [dimension.low]:
+                yield from self.points(names[1:], {**earlier, names[0]: value})

@@ -1,0 +1,187 @@
+"""A sweep's spec: defaults, then one YAML file, then `key=value` overrides."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from cbmtune.cbm.config import SETTINGS
+from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, GOALS, INTERVENTION_AREA
+from cbmtune.cluster.documents import parse_yaml, validate
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.cluster.storage.uris import open_file
+from cbmtune.datasets.dataset import BUILTIN, Dataset, open_dataset
+from cbmtune.datasets.shifts.shift import Shift, shifted
+from cbmtune.tuning.spec.presets import PRESETS
+from cbmtune.tuning.spec.space import Space, parse_dimension
+
+MAY_CHANGE = {"data", "out", "trials", "hours", "resources"}
+"""On resuming. The data may move, but its fingerprint must stay."""
+
+
+def _known_metric(name: str) -> str:
+    if name not in GOALS:
+        raise ValueError(f"there is no metric '{name}'. {nearest(name, GOALS)}")
+    return name
+
+
+def _plain_space(space: dict[str, Any]) -> dict[str, Any]:
+    return {name: parse_dimension(name, written).written() for name, written in space.items()}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Resources(_Strict):
+    """Each is chosen from the cluster and from measurements, unless it is given."""
+
+    gpus: float | None = Field(None, ge=0, le=1)
+    """Each trial's share of a GPU: by default measured. 0 keeps a sweep on CPUs."""
+    cpus: int | None = Field(None, ge=1)
+    """Cores, and so threads, for each trial: by default 1, or more when trials are few."""
+    slots: int | None = Field(None, ge=1)
+    """Trials at once: by default all that fit. Set it above that to make an autoscaling cluster
+    grow."""
+    stack: int | None = Field(None, ge=1)
+    """The most configurations in one stack: by default measured."""
+
+
+class Spec(_Strict):
+    data: str = BUILTIN
+    """An imported data set: a folder or an `s3://` URI."""
+    out: str | None = None
+    """The run. By default it is `runs/<data>-<hash>`, so that the same command finds the same run.
+    In a job with an uploaded working directory, a relative path is under your home."""
+    trials: int | None = Field(None, ge=1, le=100_000)
+    """Configurations to sample: by default 64, or 24 on the built-in data. Finalists and references
+    come on top. A grid ignores it."""
+    hours: float | None = Field(None, gt=0)
+    """This command's time limit. Fits in progress stop at a checkpoint, and the run is scored."""
+    finalists: int | None = Field(None, ge=0, le=16)
+    """How many of the best frozen configurations go on to train their encoder. The default follows
+    the data and the hardware."""
+    folds: int | None = Field(None, ge=2, le=100)
+    """Stratified and grouped: by default 5, or the data set's own, or its validation split if that
+    has 500 subjects or more."""
+    repeats: int = Field(1, ge=1, le=100)
+    """How many times the folds are drawn."""
+    holdout: float | None = Field(None, ge=0.05, le=0.5)
+    """Monte Carlo cross-validation: each fold is its own draw of this share of the subjects, from
+    0.05 to 0.5."""
+    nested: bool = False
+    """Nested cross-validation: repeat the whole search without each fold, and score its winner
+    there."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """For folds, initial weights, batches and the sampler."""
+    metric: Annotated[str, AfterValidator(_known_metric)] = "auroc"
+    """`auroc`, `aupr` (average precision), `accuracy`, `balanced_accuracy`, `macro_f1`, `log_loss`
+    or `intervention_area`. With many classes, the first two average each class against the rest."""
+    concept_weight: float = Field(0.25, ge=0)
+    """The objective is the metric (negated for `log_loss`) plus this × mean concept AUROC. It keeps
+    a model whose concepts mean nothing from winning."""
+    objectives: tuple[Literal["task", "concepts", "interventions"], ...] = ()
+    """Two or three of `task`, `concepts` and `interventions`: search for their Pareto front,
+    without pruning."""
+    interventions: bool = False
+    """Also score every configuration with its concepts corrected."""
+    sampler: Literal["tpe", "gp", "random", "grid"] = "tpe"
+    """`tpe`, `gp`, `random` or `grid`. A grid runs exactly its points, up to 10,000. The others
+    start with each variant's paper values, where your space allows them."""
+    prune: bool = True
+    """Stop hopeless configurations."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The encoder's: `float32` or `bfloat16`. `auto` is bfloat16 on GPUs from Ampere on and on CPUs
+    with AVX-512 BF16. Heads are always float32."""
+    checkpoint_seconds: float = Field(120, gt=0)
+    """Work between checkpoints of a fit."""
+    resources: Resources = Resources()
+    space: Annotated[dict[str, Any], AfterValidator(_plain_space)] = {}
+    """The settings to fix or search."""
+    rows: dict[str, Annotated[dict[str, Any], AfterValidator(_plain_space)]] = {}
+    """A table: named sets of settings, which `space` overrides. It needs `sampler: grid`."""
+    shift: Shift = Shift()
+    """Alter the data on purpose."""
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.rows and self.sampler != "grid":
+            raise ValueError("`rows` are run as they are, so they need `sampler: grid`.")
+        if self.finalists and (self.sampler == "grid" or "finetune" in self.space):
+            raise ValueError("`finalists` follow a frozen search, with no grid or space.finetune.")
+        if len(set(self.objectives)) != len(self.objectives) or len(self.objectives) == 1:
+            raise ValueError("`objectives` needs two or three of task, concepts and interventions.")
+        return self
+
+    @property
+    def aims(self) -> tuple[str, ...]:
+        """The scores that the Pareto front is drawn over."""
+        names = {"task": self.metric, "concepts": CONCEPT_AUROC, "interventions": INTERVENTION_AREA}
+        return tuple(dict.fromkeys(names[aim] for aim in self.objectives or ("task", "concepts")))
+
+    @property
+    def prunes(self) -> bool:
+        """Pruning goes by the one objective, and would cut the ends off a front."""
+        return self.prune and not self.objectives
+
+    def spaces(self, defaults: Mapping[str, Any], classes: int) -> dict[str, Space]:
+        """One for each row, in which `space` overrides the row; with no rows, one with no name."""
+        rows = self.rows or {"": {}}
+        return {name: Space(row | self.space, defaults, classes) for name, row in rows.items()}
+
+    def dataset(self) -> Dataset:
+        return shifted(open_dataset(self.data), self.shift, self.seed)
+
+    @property
+    def budget(self) -> int:
+        return self.trials or (24 if self.data == BUILTIN else 64)
+
+    def identity(self) -> dict[str, Any]:
+        """What may not change between the commands of one run, under dotted names."""
+        plain = self.model_dump(exclude={*MAY_CHANGE, "checkpoint_seconds", "space"})
+        return plain | {f"space.{name}": written for name, written in self.space.items()}
+
+
+def read_yaml(source: str | Path) -> dict[str, Any]:
+    """The mapping in a YAML file, local or on S3."""
+    store, name = open_file(source)
+    try:
+        document = parse_yaml(store.read(name).decode("utf-8-sig"), str(source))
+    except FileNotFoundError:
+        raise UserError(f"There is no file '{source}'. Give a YAML file, or key=value.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
+    if not isinstance(document, dict):
+        raise UserError(f"{source} should hold `key: value` pairs.")
+    return document
+
+
+def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """`key=value` words, with each value read as YAML. A location stays text."""
+    overrides = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals or not key or not text.strip():
+            raise UserError(f"'{word}' is not an override. Write key=value, as in space.lr=1e-3.")
+        overrides[key] = text if key in ("data", "out") else parse_yaml(text, word)
+    return overrides
+
+
+def load_spec(source: str | Path | Mapping[str, Any] | None, overrides: Mapping[str, Any]) -> Spec:
+    """An override's key may be dotted, and a mapping adds to the section that it names."""
+    if isinstance(source, str) and not Path(source).suffix and not Path(source).is_file():
+        if source not in PRESETS:
+            raise UserError(f"There is no file or preset '{source}'. {nearest(source, PRESETS)}")
+        source = PRESETS[source]
+    document = dict(source) if isinstance(source, Mapping) else read_yaml(source) if source else {}
+    for key, value in overrides.items():
+        section, _, name = key.partition(".")
+        if name or (section in ("space", "resources", "shift") and isinstance(value, Mapping)):
+            earlier = document.get(section) or {}
+            added = {name: value} if name else dict(value)
+            value = earlier | added if isinstance(earlier, dict) else added
+        document[section] = str(value) if isinstance(value, Path) else value
+    if misplaced := next((key for key in document if key in SETTINGS), None):
+        raise UserError(f"'{misplaced}' is a setting of the space. Write space.{misplaced}.")
+    return validate(Spec, document, str(source) if isinstance(source, str | Path) else "spec")

@@ -1,0 +1,141 @@
+"""The ledger, a run's only truth: what was proposed, and every fit that has finished.
+
+An entry is one `.npz` file, never rewritten in place and never a pickle: a JSON record, and arrays.
+The zip format's checksums show damage.
+"""
+
+import io
+import logging
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Literal, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from cbmtune.cbm.config import Config, Stage, digest
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cluster.errors import StorageError
+from cbmtune.cluster.storage.uris import Store
+
+T = TypeVar("T")
+U = TypeVar("U")
+_log = logging.getLogger(__name__)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Proposal(Record):
+    number: int
+    config: Config
+    row: str = ""
+    raced_out: bool = False
+    """Its first folds trailed the leader's, so the others are not run."""
+
+    @cached_property
+    def id(self) -> str:
+        return config_id(self.config)
+
+
+class Fit(Record):
+    """One stage of one configuration on one fold. Scores have an item for each of `epochs`.
+
+    Its arrays, for each of those epochs E, are `metric.E` and `objective.E` (each validation
+    subject's contribution), and `classes.E` and `concepts.E` (its predictions) unless they are
+    wide. A concept stage has `logits.E`, for all subjects.
+    """
+
+    key: str
+    stage: Stage
+    fold: int
+    status: Literal["done", "pruned", "stopped", "diverged", "failed"] = "done"
+    cause: str = ""
+    epochs: tuple[int, ...] = ()
+    objective: tuple[float, ...] = ()
+    scores: dict[str, tuple[float, ...]] = {}
+    losses: tuple[float, ...] = ()
+    """The training loss of every epoch that was run."""
+    seconds: float = 0.0
+
+
+class DamagedError(StorageError):
+    """A file of the run does not hold what was written."""
+
+
+def config_id(config: Config) -> str:
+    return digest(config.stage_settings(config.stages[-1]))[:10]
+
+
+def pack(record: str, arrays: Mapping[str, Array]) -> bytes:
+    np.savez(file := io.BytesIO(), allow_pickle=False, record=np.bytes_(record.encode()), **arrays)
+    return file.getvalue()
+
+
+def unpack(
+    store: Store, name: str, wanted: Callable[[str], bool] = lambda _: True
+) -> tuple[bytes, dict[str, Array]]:
+    """A packed file's record, and those of its arrays that are wanted."""
+    content = store.read(name)
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        with np.load(io.BytesIO(content)) as file:
+            arrays = {key: file[key] for key in file if key != "record" and wanted(key)}
+            return file["record"].item(), arrays
+    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, NotImplementedError) as error:
+        raise DamagedError(
+            f"{store.uri}/{name} is damaged. Run the same command again to redo it."
+        ) from error
+
+
+def at_once(store: Store, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """Map over items, overlapping the round trips to a bucket."""
+    if not store.remote:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(function, items))
+
+
+class Ledger:
+    def __init__(self, run: Store) -> None:
+        self.store = run.child("ledger")
+
+    def propose(self, proposal: Proposal) -> None:
+        record = proposal.model_dump_json(by_alias=True)
+        self.store.write(f"configurations/{proposal.id}.npz", pack(record, {}))
+
+    def enter(self, fit: Fit, arrays: Mapping[str, Array]) -> None:
+        self.store.write(f"fits/{fit.key}.npz", pack(fit.model_dump_json(), arrays))
+
+    def forget(self, key: str) -> None:
+        """Have a fit made again."""
+        self.store.delete(f"fits/{key}.npz")
+
+    def arrays(self, key: str, wanted: Callable[[str], bool]) -> dict[str, Array]:
+        return unpack(self.store, f"fits/{key}.npz", wanted)[1]
+
+    def proposals(self) -> list[Proposal]:
+        found = self._read(Proposal.model_validate_json, self.store.list("configurations/"))
+        return sorted(found, key=lambda proposal: proposal.number)
+
+    def fits(self, keys: Iterable[str] | None = None) -> list[Fit]:
+        """Those of the given fits, or of all, that are in the ledger and whole."""
+        names = self.store.list("fits/") if keys is None else [f"fits/{key}.npz" for key in keys]
+        return self._read(Fit.model_validate_json, names)
+
+    def _read(self, parse: Callable[[bytes], T], names: list[str]) -> list[T]:
+        def read(name: str) -> T | None:
+            try:
+                return parse(unpack(self.store, name, lambda _: False)[0])
+            except FileNotFoundError:
+                return None
+            except DamagedError:
+                _log.warning("%s/%s is damaged, and will be redone.", self.store.uri, name)
+                return None
+
+        return [entry for entry in at_once(self.store, read, names) if entry is not None]

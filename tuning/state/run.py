@@ -1,0 +1,187 @@
+"""A run's fixed facts: its resolved spec, its folds and its encoders' weights."""
+
+import json
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from cbmtune.cbm.config import ENGINE, Config, Stage, digest
+from cbmtune.cbm.encoders.pretrained import CLIP, Pretrained
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.plugins import is_import_path
+from cbmtune.cbm.precision import Precision
+from cbmtune.cbm.registry import Value
+from cbmtune.cluster.documents import validate
+from cbmtune.cluster.errors import StorageError, UserError
+from cbmtune.cluster.storage.formats import Format
+from cbmtune.cluster.storage.paths import resolve_output
+from cbmtune.cluster.storage.uris import Store, open_store
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.datasets.folds import Folds
+from cbmtune.tuning.spec.space import Space
+from cbmtune.tuning.spec.sweep_spec import Spec
+
+RUN, FOLDS = "run.json", "folds.json"
+FORMAT = Format("run", RUN, 1, "sweep")
+
+
+class Run(BaseModel):
+    """Small enough to travel with every trial. `spec.data` and `spec.out` are absolute."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: int = FORMAT.version
+    spec: Spec
+    defaults: dict[str, Any]
+    finalists: list[dict[str, Value]] = []
+    references: list[dict[str, Value]] = []
+    depth: int = Field(0, ge=0)
+    """How many folders below the run that holds the encoders' weights it lies."""
+    fingerprint: str
+    classes: int
+    folds: int
+    folds_digest: str
+    precision: Precision
+    encoders: dict[str, Pretrained]
+
+    @property
+    def store(self) -> Store:
+        assert self.spec.out is not None
+        return open_store(self.spec.out)
+
+    @cached_property
+    def spaces(self) -> dict[str, Space]:
+        return self.spec.spaces(self.defaults, self.classes)
+
+    def fold_seed(self, fold: int) -> tuple[int, int]:
+        return self.spec.seed, fold + 1
+
+    def dataset(self) -> Dataset:
+        dataset = self.spec.dataset()
+        if dataset.fingerprint != self.fingerprint:
+            raise StorageError(f"{dataset.uri} has changed since the sweep began. Restore it.")
+        return dataset
+
+    def pretrained(self, config: Config) -> Pretrained:
+        """The encoder's weights as they are staged in the run, so that workers need no internet."""
+
+        def staged(own: Pretrained) -> Pretrained:
+            home = str(self.spec.out).rsplit("/", self.depth)[0]
+            location = f"{home}/{_staged(own)}" if own.has_file else ""
+            return own.model_copy(update={"location": location})
+
+        own = staged(self.encoders[config.encoder])
+        # The spec is the user's own. The rest of a run that they resume may be anybody's.
+        written = json.dumps([self.spec.space, self.spec.rows])
+        for path in filter(is_import_path, (config.model, own.architecture)):
+            if json.dumps(path) not in written:
+                raise UserError(f"The run names the code '{path}', and its spec does not.")
+        clip = staged(self.encoders[CLIP]) if config.recipe.solver == "label-free" else None
+        return own.model_copy(update={"clip": clip})
+
+    def key(self, config: Config, stage: Stage, fold: int) -> str:
+        """A fit's name: the hash of all that decides its result, less its epoch count."""
+        encoder = self.encoders[config.encoder]
+        settings = config.stage_settings(stage) | {
+            "encoder": [encoder.architecture, encoder.digest]
+        }
+        if stage == "concepts":  # Independent and sequential training differ only above it.
+            settings.pop("training", None)
+        if config.model in self.encoders:  # The user's own, whose code is part of the key.
+            settings["model"] = [config.model, self.encoders[config.model].digest]
+        data = [self.fingerprint, self.folds_digest, fold]
+        return digest([ENGINE, data, self.spec.seed, self.precision, stage, settings])
+
+    def is_finalist(self, config: Config) -> bool:
+        return bool(self.finalists) and config.finetune != "none"
+
+    def is_sequel(self, config: Config) -> bool:
+        references = (changes["model"] for changes in self.references)
+        return self.is_finalist(config) or config.model in references
+
+    def listed_epochs(self, config: Config, row: str) -> tuple[int, ...]:
+        """The epoch counts that a configuration may choose from."""
+        if self.is_finalist(config):  # From 1, so that its folds have one in common on stopping.
+            return tuple(sorted({round(n) for n in np.geomspace(1, config.epochs, 10)}))
+        return (1,) if config.recipe.solver else self.spaces[row].listed("epochs")
+
+    def read_split(self) -> Folds:
+        return _read_folds(str(self.spec.out), self.folds_digest)
+
+    def read_folds(self) -> list[Array]:
+        """Each fold's validation subjects, by their place among the development subjects."""
+        return self.read_split().validation
+
+    def create(self, dataset: Dataset, folds: Folds, weights: dict[str, Pretrained]) -> None:
+        for own in weights.values():
+            if own.has_file:
+                self.store.upload(_staged(own), Path(own.location))
+        self.store.write(FOLDS, json.dumps({"id": dataset.ids.tolist(), **folds.plain()}).encode())
+        self.save()
+
+    def within(self, name: str, dataset: Dataset, folds: Folds, only: Config | None) -> "Run":
+        """Store a run inside this one: the same search on other folds, or `only` one point."""
+        spec: dict[str, Any] = {"out": f"{self.spec.out}/{name}", "nested": False}
+        own: dict[str, Any] = {"references": [], "depth": name.count("/") + 1}
+        own |= {"folds": len(folds.validation), "folds_digest": digest(folds.plain())}
+        if only:
+            spec |= {"sampler": "grid", "space": only.settings(), "rows": {}, "objectives": ()}
+            own |= {"finalists": []}
+        run = Run(**{name: getattr(self, name) for name in Run.model_fields})
+        run = run.model_copy(update=own | {"spec": self.spec.model_copy(update=spec)})
+        run.create(dataset, folds, {})
+        return run
+
+    def save(self) -> None:
+        self.store.write(RUN, self.model_dump_json(indent=2).encode())
+
+    def resumed(self, spec: Spec, dataset: Dataset) -> "Run":
+        """This run under a new command, which may change only where and how long it runs."""
+        before, now = self.spec.identity(), spec.identity()
+        before["folds"] = self.folds // self.spec.repeats
+        now["folds"] = spec.folds or before["folds"]
+        before["data"], now["data"] = self.fingerprint[:12], dataset.fingerprint[:12]
+        changes = [
+            f"{name} was {before.get(name, 'not set')} and is now {now.get(name, 'not set')}"
+            for name in before | now
+            if before.get(name) != now.get(name)
+        ]
+        if changes:
+            raise UserError(
+                f"{spec.out} holds another sweep: {'; '.join(changes)}. Choose another `out`. "
+                "Only trials, hours and resources may change on resuming."
+            )
+        return self.model_copy(update={"spec": spec})
+
+
+@lru_cache(16)
+def _read_folds(out: str, expected: str) -> Folds:
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        stored = json.loads(open_store(out).read(FOLDS))
+        folds = Folds.of(stored["subjects"], stored["validation"], stored["withheld"])
+        if digest(folds.plain()) == expected:
+            return folds
+    raise UserError(f"{out}/{FOLDS} is missing or damaged. Restore it.")
+
+
+def _staged(pretrained: Pretrained) -> str:
+    return f"encoders/{pretrained.digest}.safetensors"
+
+
+def default_out(spec: Spec, dataset: Dataset) -> str:
+    """The same command finds the same run, and any other gets its own."""
+    name = PurePosixPath(dataset.uri.replace(":", "/")).name
+    return resolve_output(f"runs/{name}-{digest([dataset.fingerprint, spec.identity()])[:8]}")
+
+
+def read_run(uri: str | Path) -> Run:
+    store = open_store(uri)
+    document = FORMAT.read(store)
+    if not isinstance(document.get("spec"), dict):
+        raise FORMAT.damaged(store)
+    document["spec"]["out"] = store.uri
+    return validate(Run, document, f"{store.uri}/{RUN}")

@@ -1,0 +1,212 @@
+"""A run's results as `status` and `best` read them: quickly, and from any machine."""
+
+import csv
+import io
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from cbmtune.cbm.config import SETTINGS, Config
+from cbmtune.cbm.registry import Value
+from cbmtune.cluster.documents import parse_yaml, validate
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.cluster.storage.uris import Store, open_store
+
+SUMMARY, LEADERBOARD, BEST = "summary.json", "leaderboard.csv", "best.yaml"
+PREDICTIONS, INTERVENTIONS = "predictions.parquet", "interventions.json"
+
+State = Literal["running", "finished", "out of time", "interrupted"]
+
+
+class Comparison(BaseModel):
+    """One configuration against another, by the corrected paired t-test on their folds."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    id: str
+    variant: str
+    reference: bool
+    """A black box or the true-concept model, which cannot win."""
+    tried: int
+    """Configurations of its variant that it is the best of."""
+    score: float
+    """Its fold mean of the sweep's metric."""
+    difference: float
+    """Its score less that of the configuration that it is compared with."""
+    interval: tuple[float, float] | None
+    p: float | None
+    """After Holm's correction. None for a configuration against itself."""
+
+
+class Nested(BaseModel):
+    """Each outer fold's score under the winner of a search that never saw that fold."""
+
+    model_config = ConfigDict(frozen=True)
+
+    score: float
+    interval: tuple[float, float]
+    folds: tuple[float, ...]
+
+
+class Summary(BaseModel):
+    """`raw` is the winner's fold mean. `corrected` and its 95% `interval` come at the end."""
+
+    model_config = ConfigDict(frozen=True)
+
+    state: State
+    updated: datetime
+    metric: str
+    raw: float | None = None
+    corrected: float | None = None
+    interval: tuple[float, float] | None = None
+    best: dict[str, Value] | None = None
+    """The winner's settings."""
+    best_id: str | None = None
+    variants: tuple[Comparison, ...] = ()
+    """Each variant's best at an equal budget, and the references, against the best of those."""
+    paper: Comparison | None = None
+    """The winner's variant at its paper's settings, against the winner."""
+    tied: tuple[str, ...] = ()
+    """Configurations whose objective the paired test cannot tell from the winner's."""
+    objectives: tuple[str, ...] = ()
+    front: tuple[str, ...] = ()
+    """Configurations that no other beats on all of `objectives`, best in the first one first."""
+    nested: Nested | None = None
+    seconds: float = 0.0
+    """Wall time of all the commands that made the run."""
+    counts: dict[str, int]
+    left_out: tuple[str, ...]
+    """Development subjects that share an image or a group with a test subject."""
+    data: str
+    fingerprint: str
+    precision: str
+    versions: dict[str, str]
+
+
+class Best(BaseModel):
+    """Everything that `train` needs."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    run: str | None = None
+    id: str | None = None
+    """The run and the configuration that these settings came from."""
+    data: str
+    fingerprint: str | None = None
+    seed: int = Field(0, ge=0)
+    shift: dict[str, Value] = {}
+    settings: dict[str, Value] = {}
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One order. Lists have an item for each of `Curves.steps`."""
+
+    scores: list[float]
+    """The mean over the folds."""
+    area: float
+    corrected: dict[str, list[float]]
+    """For each class, its subjects whose answer was wrong and is now right."""
+    spoiled: dict[str, list[float]]
+    unchanged: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Curves:
+    metric: str
+    steps: list[int]
+    """How many concepts have been corrected."""
+    orders: dict[str, Curve]
+
+
+class FiledCurves(BaseModel):
+    """The curves that a run keeps, of the configuration with this id."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    id: str
+    curves: Curves
+
+    def save(self, store: Store) -> None:
+        store.write(INTERVENTIONS, self.model_dump_json().encode())
+
+
+@dataclass(frozen=True)
+class Results:
+    out: str
+    summary: Summary
+    leaderboard: list[dict[str, str]]
+
+
+def read_summary(store: Store) -> Summary:
+    try:
+        return Summary.model_validate_json(_read(store, SUMMARY))
+    except ValidationError:
+        raise UserError(f"{store.uri}/{SUMMARY} is damaged. Run the sweep again.") from None
+
+
+def status(run: str | Path) -> Results:
+    """The progress and leaderboard of a run, live or finished."""
+    store = open_store(run)
+    summary = read_summary(store)
+    rows = csv.DictReader(io.StringIO(_read(store, LEADERBOARD)))
+    return Results(store.uri, summary, list(rows))
+
+
+def best(
+    run: str | Path, id: str | None = None, variant: str | None = None, point: int | None = None
+) -> Best:
+    """The winning configuration so far.
+
+    Or else: the one whose `id` starts so, the best of a `variant` (or of a model, or a named row),
+    or a `point` on the Pareto front, counted from 1.
+    """
+    store = open_store(run)
+    if not store.exists(BEST) and store.exists(SUMMARY):
+        raise UserError(f"No concept model of {store.uri} is complete. See `cbm-tune status`.")
+    source = f"{store.uri}/{BEST}"
+    winner = validate(Best, parse_yaml(_read(store, BEST), source), source)
+    chosen: dict[str, object] = {"run": store.uri}
+    if choices := sum(choice is not None for choice in (id, variant, point)):
+        if choices > 1:
+            raise UserError("Choose by only one of id, variant and point.")
+        row = _choose(status(run), id, variant, point)
+        settings = Config.model_validate({n: row[n] for n in SETTINGS if row[n]}).settings()
+        chosen |= {"id": row["id"], "settings": settings}
+    return winner.model_copy(update=chosen)
+
+
+def _choose(
+    results: Results, id: str | None, variant: str | None, point: int | None
+) -> dict[str, str]:
+    rows, front = results.leaderboard, results.summary.front
+    if variant is not None:
+        rows = [row for row in rows if row["status"] == "complete"]
+        named = {row[by]: row for row in reversed(rows) for by in ("model", "variant", "row")}
+        if not variant or variant not in named:
+            known = nearest(variant, filter(None, named))
+            raise UserError(f"{results.out} has no complete variant '{variant}'. {known}")
+        return named[variant]
+    if point is not None:
+        if not 1 <= point <= len(front):
+            raise UserError(f"The front has no point {point}. Give one from 1 to {len(front)}.")
+        id = front[point - 1]
+    rows = [row for row in rows if row["id"].startswith(str(id))]
+    if len(rows) != 1:
+        raise UserError(
+            f"{len(rows)} configurations of {results.out} have an id that starts with '{id}'. "
+            "Give one from `cbm-tune status`."
+        )
+    if rows[0]["status"] != "complete":
+        raise UserError(f"Configuration {id} is {rows[0]['status']}. Give a complete one.")
+    return rows[0]
+
+
+def _read(store: Store, name: str) -> str:
+    try:
+        return store.read(name).decode("utf-8-sig")
+    except FileNotFoundError:
+        raise UserError(f"{store.uri} holds no run. Give the `out` of a sweep.") from None

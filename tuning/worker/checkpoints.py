@@ -1,0 +1,76 @@
+"""Checkpoints: a stack in mid-training, with what its fits have recorded so far."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from cbmtune.cbm.config import digest
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.training.stack import Stack
+from cbmtune.cluster.storage.uris import Store
+from cbmtune.tuning.search.tasks import Order
+from cbmtune.tuning.state.ledger import DamagedError, Fit, Record, at_once, pack, unpack
+
+
+@dataclass
+class Live:
+    """A fit in the making."""
+
+    order: Order
+    fit: Fit
+    arrays: dict[str, Array] = field(default_factory=dict)
+
+    def update(self, **fields: object) -> None:
+        self.fit = self.fit.model_copy(update=fields)
+
+
+class _Checkpoint(Record):
+    epoch: int
+    step: int
+    fits: list[Fit]
+
+
+class Checkpoints:
+    """Each is named after the fits still in training, which is what a later task will ask for."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.written: set[str] = set()
+
+    def save(self, stack: Stack, fits: Sequence[Live]) -> None:
+        record = _Checkpoint(epoch=stack.epoch, step=stack.step, fits=[live.fit for live in fits])
+        arrays = {f"stack/{name}": tensor.cpu().numpy() for name, tensor in stack.state().items()}
+        arrays |= {f"{x.order.key}/{name}": a for x in fits for name, a in x.arrays.items()}
+        self.store.write(_name(fits), pack(record.model_dump_json(), arrays))
+        self.written.add(_name(fits))
+
+    def restore(self, stack: Stack, fits: Sequence[Live]) -> None:
+        """Bring the stack and its fits to their checkpoint, if they have a whole one."""
+        try:
+            record, arrays = unpack(self.store, _name(fits))
+        except FileNotFoundError:
+            return
+        except DamagedError:
+            message = "%s/%s is damaged, so its fits start again."
+            logging.getLogger(__name__).warning(message, self.store.uri, _name(fits))
+            return
+        parts: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+        for name, array in arrays.items():
+            part, _, own = name.partition("/")
+            parts[part][own] = array
+        checkpoint = _Checkpoint.model_validate_json(record)
+        state = {name: torch.from_numpy(array) for name, array in parts["stack"].items()}
+        stack.restore(state, checkpoint.epoch, checkpoint.step)
+        for live, fit in zip(fits, checkpoint.fits, strict=True):
+            live.fit, live.arrays = fit, parts[fit.key]
+        self.written.add(_name(fits))
+
+    def clear(self) -> None:
+        at_once(self.store, self.store.delete, self.written)
+
+
+def _name(fits: Sequence[Live]) -> str:
+    return f"checkpoints/{digest([live.order.key for live in fits])}.npz"

@@ -1,0 +1,115 @@
+"""What a run holds of one configuration: its fold models and its out-of-fold predictions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from safetensors.torch import load
+
+from cbmtune.cbm.config import Config
+from cbmtune.cbm.encoders.pretrained import Pretrained
+from cbmtune.cbm.evaluation.calibration import Aim, Decision
+from cbmtune.cbm.evaluation.metrics import METRICS, Array
+from cbmtune.cbm.interventions.bottleneck import Bottleneck
+from cbmtune.cbm.plugins import code_digest, is_import_path
+from cbmtune.cbm.saved.card import Evidence
+from cbmtune.cbm.saved.model import Weights
+from cbmtune.cbm.training.batches import Member
+from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.stack import Stack
+from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.state import artifacts
+from cbmtune.tuning.state.leaderboard import STATUSES, Standing, Standings
+from cbmtune.tuning.state.ledger import Ledger
+from cbmtune.tuning.state.run import Run
+from cbmtune.tuning.state.summary import read_summary
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A complete configuration of a run, with the run's own data."""
+
+    run: Run
+    standing: Standing
+    dataset: Dataset
+
+    @classmethod
+    def of(cls, run: Run, id: str | None, dataset: Dataset) -> "Origin":
+        ledger, standings = Ledger(run.store), Standings(run)
+        for proposal in ledger.proposals():
+            if proposal.id == id:
+                standings.enter(ledger.fits(standings.propose(proposal).keys))
+                if standings.all[id].status == "complete":
+                    return cls(run, standings.all[id], dataset)
+        raise UserError(
+            f"{run.spec.out} has no complete configuration {id}. See `cbm-tune status`."
+        )
+
+    def difference(self, config: Config, pretrained: Pretrained) -> str:
+        """Why what the run measured does not hold for this configuration; empty if it does."""
+        run, standing = self.run, self.standing
+        if self.dataset.fingerprint != run.fingerprint:
+            return "its data are not those of the run"
+        ours = config.settings()
+        theirs = standing.config.model_copy(update={"epochs": standing.epoch}).settings()
+        if changed := [name for name in theirs if ours.get(name) != theirs[name]]:
+            return f"it differs from the run's configuration in {', '.join(changed)}"
+        digests = {config.encoder: pretrained.digest}
+        digests |= {path: code_digest(path) for path in [config.model] if is_import_path(path)}
+        if any(run.encoders[name].digest != digest for name, digest in digests.items()):
+            return "its encoder or its code has changed since the run"
+        return "" if self.has_predictions else "the run did not keep those of such wide data"
+
+    @property
+    def has_predictions(self) -> bool:
+        """With wide data, only the leaders do."""
+        schema, standing = self.dataset.schema, self.standing
+        names = (artifacts.predictions_name(key, standing.epoch) for key in standing.keys)
+        narrow = len(schema.classes) + len(schema.columns) <= artifacts.WIDE
+        return narrow or all(map(self.run.store.exists, names))
+
+    @property
+    def has_weights(self) -> bool:
+        names = (artifacts.weight_names(self.standing, fold) for fold in range(self.run.folds))
+        return all(self.run.store.exists(name) for own in names for name in own)
+
+    def folds(
+        self, inputs: Inputs, doubt: bool = False
+    ) -> Iterator[tuple[Weights, Bottleneck, Array]]:
+        """Each fold's model, with its validation subjects before its target head."""
+        run, config, everyone = self.run, self.standing.config, np.arange(len(self.dataset))
+        for fold, subjects in enumerate(run.read_folds()):
+            member = Member(config, run.read_split().training(fold), run.fold_seed(fold))
+            stack = Stack.on_views([member], "joint", inputs, run.pretrained(config))
+            for name in artifacts.weight_names(self.standing, fold):
+                stack.load(0, load(artifacts.read(run, name)))
+            [logits] = stack.predict([everyone], doubt)
+            weights = {name: tensor.cpu() for name, tensor in stack.weights(0).items()}
+            yield weights, stack.bottleneck(0, logits, subjects), subjects
+
+    def decision(self, aim: Aim | None = None) -> tuple[Decision, Evidence]:
+        """The calibration and threshold that its out-of-fold predictions give, and its scores."""
+        run, standing = self.run, self.standing
+        raw = np.concatenate([own.classes for own in artifacts.read_predictions(run, standing)])
+        labels = self.dataset.labels[np.concatenate(run.read_folds())]
+        decision = Decision.fit(raw, labels, aim)
+        calibrated, rates = decision.calibrated(raw), {}
+        if decision.threshold is not None:
+            right = decision.labels(calibrated) == labels
+            rates = {"sensitivity": right[labels == 1], "specificity": right[labels == 0]}
+        summary, mean = read_summary(run.store), standing.scores(run.spec.metric).mean()
+        won = summary.best_id == standing.proposal.id
+        before, after = (float(METRICS["log_loss"](labels, p).value) for p in (raw, calibrated))
+        return decision, Evidence(
+            run=run.store.uri,
+            id=standing.proposal.id,
+            folds=run.folds,
+            tried=sum(summary.counts[status] for status in STATUSES),
+            metric=run.spec.metric,
+            raw=None if np.isnan(mean) else float(mean),
+            corrected=summary.corrected if won else None,
+            interval=summary.interval if won else None,
+            rates={name: float(own.mean()) for name, own in rates.items()},
+            log_loss=(before, after),
+        )
