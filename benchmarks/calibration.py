@@ -31,7 +31,7 @@ from cbmtune.cbm.encoders.pretrained import find_for
 from cbmtune.cbm.evaluation.metrics import METRICS
 from cbmtune.cbm.saved.refit import refit
 from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import Dataset, open_dataset
@@ -81,8 +81,8 @@ class Verdict(NamedTuple):
 
 
 @cache
-def population(data: str) -> Inputs:
-    return Inputs(open_dataset(data, "all"), "float32", torch.device("cpu"))
+def population(data: str) -> FeatureCache:
+    return FeatureCache(open_dataset(data, "all"), "float32", torch.device("cpu"))
 
 
 def search(spec: Spec, sample: Dataset) -> Summary:
@@ -94,7 +94,7 @@ def search(spec: Spec, sample: Dataset) -> Summary:
                 flying.append(task)
             if flying:
                 searching.finished(flying[0], run_task(flying.popleft()), TWO_SLOTS)
-    Publisher(searching.standings, sample, time.monotonic()).publish("finished", spec.budget)
+    Publisher(searching.leaderboard, sample, time.monotonic()).publish("finished", spec.budget)
     return cbmtune.status(spec.out).summary
 
 

@@ -25,7 +25,7 @@ from cbmtune.cbm.encoders.encoder import Encoder, Encoders
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.precision import native_precision
 from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.features import Feed
+from cbmtune.cbm.training.features import FeatureLoader
 from cbmtune.cbm.training.stack import Stack, default_device
 from cbmtune.datasets.schema import Concept, Schema
 
@@ -72,7 +72,7 @@ def compare(size: int, batch: int, steps: int) -> tuple[float, float]:
     dataset = SimpleNamespace(**arrays, schema=Schema(classes=("a", "b"), concepts=names))
     precision = native_precision(device.type == "cuda")
     encoder = Encoder(config, Pretrained(architecture="resnet18"), precision).place(device)
-    feed = Feed(arrays["rows"], offsets, device)
+    feed = FeatureLoader(arrays["rows"], offsets, device)
     stack = Stack(
         [Member(config, np.arange(count), (0,))], "joint", dataset, feed, Encoders(encoder)
     )

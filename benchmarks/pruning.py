@@ -17,7 +17,7 @@ from workloads import WORKLOADS, recipe
 import cbmtune
 from cbmtune.cluster.runtime.connect import connect
 from cbmtune.tuning.search.pruners import HALVING, RACING, Halving, Racing, score_at
-from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 
 EPOCHS = [2, 3, 4, 5, 10, 15, 20, 25, 30, 35, 40]
@@ -38,8 +38,8 @@ def record(name: str, folder: Path) -> np.ndarray:
     space = RECORDINGS[name] | {"epochs": EPOCHS}
     places = {"data": folder / name, "out": folder / f"{name}-run"}
     cbmtune.sweep(WORKLOADS["heads"], **places, sampler="random", trials=64, space=space)
-    standings = read_standings(read_run(places["out"])).all.values()
-    return np.array([[fit.objective for fit in standing.fits] for standing in standings])
+    leaderboard = read_leaderboard(read_run(places["out"])).all.values()
+    return np.array([[fit.objective for fit in standing.fits] for standing in leaderboard])
 
 
 def halve(rule: Halving, curves: np.ndarray, listed: list[int]) -> tuple[float, float]:

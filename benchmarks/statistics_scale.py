@@ -21,7 +21,7 @@ from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import BUILTIN, Dataset, open_dataset
 from cbmtune.tuning.api.preflight import check
 from cbmtune.tuning.outputs.publisher import Publisher
-from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal
 from cbmtune.tuning.state.run import read_run
@@ -56,7 +56,7 @@ def fill(out: str) -> None:
 
 def finish(out: str) -> None:
     started = time.perf_counter()
-    publisher = Publisher(read_standings(read_run(out)), subjects(), time.monotonic())
+    publisher = Publisher(read_leaderboard(read_run(out)), subjects(), time.monotonic())
     publisher.publish("finished", CONFIGURATIONS)
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"{time.perf_counter() - started:.1f} s, {gigabytes:.2f} GB at the peak")

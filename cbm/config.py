@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from cbmtune.cbm.plugins import is_import_path
-from cbmtune.cbm.registry import MODELS, Recipe, Settings, Value, recipe_of
+from cbmtune.cbm.registry import MODELS, ModelKind, Settings, Value, model_kind
 from cbmtune.cluster.errors import nearest
 
 ENGINE = 3
@@ -134,8 +134,8 @@ class Config(BaseModel):
         return {**given, **_fixed(given)}
 
     @property
-    def recipe(self) -> Recipe:
-        return recipe_of(self.model)
+    def recipe(self) -> ModelKind:
+        return model_kind(self.model)
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -151,9 +151,13 @@ class Config(BaseModel):
         """What `Dataset.pixels` takes."""
         return self.size, self.zoom, self.silhouette
 
-    def taught(self, stage: Stage) -> float:
+    def teacher_forcing(self, stage: Stage) -> float:
         """How often a stage's target head trains on a concept's true value."""
-        return 1.0 if (stage, self.training) == ("target", "independent") else self.recipe.taught
+        return (
+            1.0
+            if (stage, self.training) == ("target", "independent")
+            else self.recipe.teacher_forcing
+        )
 
     @property
     def variant(self) -> str:
@@ -198,7 +202,7 @@ _OPTIONAL = frozenset().union(*(recipe.reads for recipe in MODELS.values()))
 
 def _fixed(settings: Settings) -> Settings:
     """What the model, and the way it is trained, leave no choice in."""
-    recipe = recipe_of(str(settings.get("model", "mvcbm")))
+    recipe = model_kind(str(settings.get("model", "mvcbm")))
     if "training" not in recipe.reads:
         return {"training": "joint", **recipe.fixed}
     if settings.get("training") == "independent":  # Its target head learns from zeros and ones.
@@ -213,7 +217,7 @@ def is_read(name: str, earlier: Settings) -> bool:
     if name in (fixed := _fixed(earlier)):
         return False
     if name in _OPTIONAL:
-        return name in recipe_of(str(earlier["model"])).reads
+        return name in model_kind(str(earlier["model"])).reads
     known = {**earlier, **fixed}
     if name in ("alpha", "concept_lr", "concept_epochs"):
         return (known["training"] == "joint") == (name == "alpha")
@@ -231,7 +235,7 @@ _DEFAULTS: dict[str, Value] = Config().model_dump(by_alias=True)
 
 def paper_value(name: str, earlier: Settings, classes: int) -> Value:
     """The value that a setting has in the paper of the model chosen so far."""
-    paper = recipe_of(str(earlier.get("model", _DEFAULTS["model"]))).paper
+    paper = model_kind(str(earlier.get("model", _DEFAULTS["model"]))).paper
     if name in paper:
         return paper[name]
     if name == "lr" and {**earlier, **_fixed(earlier)}.get("training") != "joint":

@@ -17,7 +17,7 @@ from cbmtune.datasets.schema import Schema
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class HeadSpec:
     """What heads are built from. A stack has one member per seed."""
 
     config: Config
@@ -57,7 +57,7 @@ class Outputs:
 class Lower(nn.Module):
     """Fusion and shared layers. A subclass says what is read from the shared vector."""
 
-    def __init__(self, plan: Blueprint, name: str = "") -> None:
+    def __init__(self, plan: HeadSpec, name: str = "") -> None:
         super().__init__()
         shared = (plan.width, *widths(plan.config.concept_layers))
         self.width = shared[-1]
@@ -73,7 +73,7 @@ class Lower(nn.Module):
 
 
 class ConceptHead(Lower):
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.concepts = plan.linear("concepts", self.width, plan.concepts)
         self.auxiliary = None
@@ -90,7 +90,7 @@ class TargetHead(nn.Module):
 
     continuous: Tensor | None
 
-    def __init__(self, plan: Blueprint, inputs: int | None = None) -> None:
+    def __init__(self, plan: HeadSpec, inputs: int | None = None) -> None:
         super().__init__()
         hidden = (inputs or plan.concepts, *widths(plan.config.target_layers))
         self.form = plan.config.bottleneck

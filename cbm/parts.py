@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from cbmtune.cbm.config import Stage
-from cbmtune.cbm.heads import Blueprint, ConceptHead, Lower, Outputs, TargetHead
+from cbmtune.cbm.heads import ConceptHead, HeadSpec, Lower, Outputs, TargetHead
 from cbmtune.cbm.layers import Standardiser
 from cbmtune.cbm.plugins import load_plugin
 from cbmtune.cbm.variants import autoregressive, embedding, references, side_channels
@@ -15,8 +15,8 @@ from cbmtune.cbm.variants import autoregressive, embedding, references, side_cha
 class Parts(NamedTuple):
     """What `model: module:name` must name."""
 
-    lower: Callable[[Blueprint], Lower] = ConceptHead
-    upper: Callable[[Blueprint], TargetHead] = TargetHead
+    lower: Callable[[HeadSpec], Lower] = ConceptHead
+    upper: Callable[[HeadSpec], TargetHead] = TargetHead
 
 
 PARTS = {
@@ -39,7 +39,7 @@ class Heads(nn.Module):
     The target stage has no lower head: a subject's one "view" is its logits and side values.
     """
 
-    def __init__(self, plan: Blueprint, stage: Stage) -> None:
+    def __init__(self, plan: HeadSpec, stage: Stage) -> None:
         super().__init__()
         name = plan.config.recipe.parts
         parts: Parts = PARTS[name] if name in PARTS else load_plugin(name)

@@ -9,7 +9,7 @@ Settings = Mapping[str, Value]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ModelKind:
     parts: str = "plain"
     """Its heads: a key of `PARTS` in `parts.py`, or an import path."""
     reads: frozenset[str] = frozenset()
@@ -21,7 +21,7 @@ class Recipe:
     """Where its default space differs from the common one."""
     solver: str = ""
     """A key of `SOLVERS` in `solvers.py`, for a model that is not trained by gradient steps."""
-    taught: float = 0.0
+    teacher_forcing: float = 0.0
     """How often training puts a concept's true value in place of the predicted one."""
     per_view: bool = False
     """It answers for each view, and averages."""
@@ -57,61 +57,63 @@ _POST_HOC = {"svm_c": {"log": [1e-3, 1]}, "sparsity": {"log": [1e-4, 1e-1]}}
 _TRAINING = frozenset({"training"})
 
 MODELS = {
-    "mvcbm": Recipe(reads=_TRAINING),
-    "coop": Recipe(reads=frozenset({"beta"}), paper=_COOP_PAPER | _LINEAR | {"gamma": 0.01}),
-    "cbm": Recipe(
+    "mvcbm": ModelKind(reads=_TRAINING),
+    "coop": ModelKind(reads=frozenset({"beta"}), paper=_COOP_PAPER | _LINEAR | {"gamma": 0.01}),
+    "cbm": ModelKind(
         reads=_TRAINING,
         paper=_COOP_PAPER | _LINEAR | {"concept_lr": 1e-3},
         search={"training": ["independent", "sequential", "joint"]},
     ),
-    "single-cbm": Recipe(reads=_TRAINING, fixed={"fusion": "first", "encoders": "shared"}),
-    "cem": Recipe(
+    "single-cbm": ModelKind(reads=_TRAINING, fixed={"fusion": "first", "encoders": "shared"}),
+    "cem": ModelKind(
         "embedding",
         fixed={"bottleneck": "probabilities"},
         paper=_COOP_PAPER | {"target_layers": "none"},
-        taught=0.25,
+        teacher_forcing=0.25,
     ),
-    "cbm-ar": Recipe(
+    "cbm-ar": ModelKind(
         "autoregressive",
         fixed={"bottleneck": "hard", "alpha": 1.0},
         paper=_COOP_PAPER | {"target_layers": "none"},
-        taught=1.0,
+        teacher_forcing=1.0,
     ),
-    "pcbm": Recipe(reads=frozenset(_POST_HOC), fixed=_SOLVED, search=_POST_HOC, solver="pcbm"),
-    "pcbm-h": Recipe("residual", frozenset(_POST_HOC), _SOLVED, search=_POST_HOC, solver="pcbm-h"),
-    "label-free": Recipe(
+    "pcbm": ModelKind(reads=frozenset(_POST_HOC), fixed=_SOLVED, search=_POST_HOC, solver="pcbm"),
+    "pcbm-h": ModelKind(
+        "residual", frozenset(_POST_HOC), _SOLVED, search=_POST_HOC, solver="pcbm-h"
+    ),
+    "label-free": ModelKind(
         reads=frozenset({"sparsity"}), fixed=_SOLVED, search=_POST_HOC, solver="label-free"
     ),
-    "ssmvcbm": Recipe(
+    "ssmvcbm": ModelKind(
         "semi-supervised",
         frozenset({"side", "adversary"}),
         {"training": "sequential", "beta": 1.0},
         search={"side": [5, 10, 20], "adversary": {"log": [1e-3, 1]}},
     ),
-    "mvbm": Recipe(fixed=_NO_CONCEPT_LOSS, has_concepts=False),
-    "standard": Recipe("direct", fixed=_NO_BOTTLENECK, paper=_COOP_PAPER, has_concepts=False),
-    "late-fusion": Recipe(
+    "mvbm": ModelKind(fixed=_NO_CONCEPT_LOSS, has_concepts=False),
+    "standard": ModelKind("direct", fixed=_NO_BOTTLENECK, paper=_COOP_PAPER, has_concepts=False),
+    "late-fusion": ModelKind(
         "late",
         fixed=_NO_BOTTLENECK | {"fusion": "mean", "gamma": 0.0, "dropout": 0.0},
         paper={"concept_layers": "none", "lr": 1e-3},
         per_view=True,
         has_concepts=False,
     ),
-    "radiomics": Recipe(
+    "radiomics": ModelKind(
         "forest",
         fixed=_SOLVED | _PLAIN_VIEWS | {"encoder": "radiomics"},
         solver="forest",
         per_view=True,
         has_concepts=False,
     ),
-    "true-concepts": Recipe(
+    "true-concepts": ModelKind(
         "prior",
         fixed=_NO_IMAGE | {"alpha": 1.0, "bottleneck": "probabilities", "concept_noise": 0.0},
         paper={"lr": 1e-2},
-        taught=1.0,
+        teacher_forcing=1.0,
         oracle=True,
     ),
-    "random": Recipe(
+    "random": ModelKind(
         "random",
         fixed=_SOLVED | _NO_IMAGE | {"class_weights": False},
         solver="none",
@@ -120,6 +122,6 @@ MODELS = {
 }
 
 
-def recipe_of(model: str) -> Recipe:
+def model_kind(model: str) -> ModelKind:
     """A user's own model, named by import path, is trained jointly."""
-    return MODELS.get(model) or Recipe(parts=model)
+    return MODELS.get(model) or ModelKind(parts=model)

@@ -53,7 +53,7 @@ class Calibration(Frozen):
         return cls(slope=slope, offsets=tuple(offsets))
 
 
-class Decision(Frozen):
+class Calibrator(Frozen):
     """The default, with nothing learnt, gives raw probabilities and the likeliest class."""
 
     calibration: Calibration | None = None
@@ -62,7 +62,7 @@ class Decision(Frozen):
     aim: Aim | None = None
 
     @classmethod
-    def fit(cls, probabilities: Array, labels: Array, aim: Aim | None = None) -> "Decision":
+    def fit(cls, probabilities: Array, labels: Array, aim: Aim | None = None) -> "Calibrator":
         """Without an aim, the threshold is the positive class's share.
 
         For calibrated probabilities that maximises sensitivity plus specificity, and it varies

@@ -20,12 +20,12 @@ Array = NDArray[Any]
 class Measured(NamedTuple):
     value: Array
     """[...]"""
-    contributions: Array
+    influence: Array
     """[..., n]"""
 
     def mean(self) -> "Measured":
         """Average over the last leading dimension."""
-        return Measured(self.value.mean(-1), self.contributions.mean(-2))
+        return Measured(self.value.mean(-1), self.influence.mean(-2))
 
 
 class _Ranking:

@@ -112,5 +112,5 @@ def objective(measured: dict[str, Measured], metric: str, concept_weight: float)
         terms.append((concept_weight, measured[CONCEPT_AUROC]))
     return Measured(
         np.sum([weight * term.value for weight, term in terms], 0),
-        np.sum([weight * term.contributions for weight, term in terms], 0),
+        np.sum([weight * term.influence for weight, term in terms], 0),
     )

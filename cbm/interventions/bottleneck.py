@@ -9,12 +9,12 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from cbmtune.cbm.config import Config
-from cbmtune.cbm.evaluation.calibration import Decision
+from cbmtune.cbm.evaluation.calibration import Calibrator
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Prediction, continuous_columns
 from cbmtune.cbm.heads import Outputs, TargetHead
 from cbmtune.cbm.training.inference import Logits
-from cbmtune.cbm.training.targets import Balance
+from cbmtune.cbm.training.targets import TrainStats
 from cbmtune.datasets.schema import Schema
 
 _CERTAIN = 3.0
@@ -34,11 +34,11 @@ class Scale(BaseModel):
     present: list[float]
 
     @classmethod
-    def of(cls, balance: Balance, config: Config, logits: Array, truth: Array) -> "Scale":
+    def of(cls, balance: TrainStats, config: Config, logits: Array, truth: Array) -> "Scale":
         """From training subjects' predicted logits and true values [n, K]."""
         if config.bottleneck == "logits":
             values = _stand_ins(logits, truth)
-        elif config.bottleneck == "hard" or config.taught(config.stages[-1]):
+        elif config.bottleneck == "hard" or config.teacher_forcing(config.stages[-1]):
             values = np.repeat([[0], [1]], truth.shape[1], 1)
         else:  # Its head may never have seen a probability near 0 or 1.
             values = _stand_ins(torch.from_numpy(logits).sigmoid().numpy(), truth).clip(0, 1)
@@ -68,7 +68,7 @@ def _stand_ins(logits: Array, truth: Array) -> Array:
     return np.where(counts > 0, centre + gain * offsets, [[-_CERTAIN], [_CERTAIN]])
 
 
-def as_prediction(logits: Logits, schema: Schema, scale: Scale | Balance) -> Prediction:
+def as_prediction(logits: Logits, schema: Schema, scale: Scale | TrainStats) -> Prediction:
     """Probabilities from logits, and continuous concepts in their own units."""
     concepts = torch.from_numpy(logits.concepts).sigmoid().numpy()
     numbers = (logits.concepts * scale.spread + scale.centre).astype(np.float32)
@@ -92,7 +92,7 @@ class Bottleneck:
         return self.logits.dropped
 
     @torch.no_grad()
-    def decide(self, known: Array | None = None) -> Prediction:
+    def predict(self, known: Array | None = None) -> Prediction:
         """The prediction when `known` [K] or [n, K] replaces the concepts where it is not NaN."""
         logits, scale = self.logits, self.scale
         known = np.broadcast_to(np.nan if known is None else known, logits.concepts.shape)
@@ -120,11 +120,11 @@ class Bottleneck:
 
 
 @dataclass(frozen=True)
-class Panel:
+class Ensemble:
     """A model's members before the same subjects. They are calibrated, then averaged."""
 
     members: Sequence[Bottleneck]
-    decision: Decision
+    decision: Calibrator
 
     @property
     def schema(self) -> Schema:
@@ -134,8 +134,8 @@ class Panel:
     def dropped(self) -> Array:
         return _mean([member.dropped for member in self.members])
 
-    def decide(self, known: Array | None = None) -> Prediction:
-        each = [member.decide(known) for member in self.members]
+    def predict(self, known: Array | None = None) -> Prediction:
+        each = [member.predict(known) for member in self.members]
         classes = _mean([self.decision.calibrated(own.classes) for own in each])
         return Prediction(classes, _mean([own.concepts for own in each]))
 

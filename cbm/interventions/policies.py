@@ -9,7 +9,7 @@ import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
 from cbmtune.cbm.evaluation.scoring import INTERVENTION_AREA, continuous_columns
-from cbmtune.cbm.interventions.bottleneck import Bottleneck, Panel
+from cbmtune.cbm.interventions.bottleneck import Bottleneck, Ensemble
 from cbmtune.datasets.schema import Schema
 
 _STEPS = 20
@@ -20,23 +20,23 @@ def _by_concept(values: Array, schema: Schema) -> Array:
     return np.maximum.reduceat(values, [columns.start for columns in schema.slices], 1)
 
 
-def uncertainty(bottleneck: Bottleneck | Panel) -> Array:
+def uncertainty(bottleneck: Bottleneck | Ensemble) -> Array:
     """CUS [n, G]: the entropy in bits of the mean prediction under dropout. 0 for a number."""
     p = np.clip(bottleneck.dropped, 1e-7, 1 - 1e-7)
     entropy = -(p * np.log2(p) + (1 - p) * np.log2(1 - p))
     return _by_concept(entropy * ~continuous_columns(bottleneck.schema), bottleneck.schema)
 
 
-def influence(bottleneck: Bottleneck | Panel) -> Array:
+def influence(bottleneck: Bottleneck | Ensemble) -> Array:
     """CWS [n, G]: probability × weight, scaled to a maximum of 1 for each subject."""
     schema = bottleneck.schema
-    p = np.where(continuous_columns(schema), 1, bottleneck.decide().concepts)
+    p = np.where(continuous_columns(schema), 1, bottleneck.predict().concepts)
     scores = _by_concept(p * bottleneck.weights(), schema)
     return np.asarray(scores / np.maximum(scores.max(1, keepdims=True), 1e-30))
 
 
 def priorities(
-    bottleneck: Bottleneck | Panel,
+    bottleneck: Bottleneck | Ensemble,
     mix: tuple[float, float, float],
     certainties: Array | None = None,
 ) -> Array:
@@ -71,14 +71,14 @@ def steps(schema: Schema) -> list[int]:
     return sorted({round(step * count / _STEPS) for step in range(_STEPS + 1)})
 
 
-def correct(bottleneck: Bottleneck | Panel, said: Array, priority: Array) -> Iterator[Array]:
+def correct(bottleneck: Bottleneck | Ensemble, said: Array, priority: Array) -> Iterator[Array]:
     """Class probabilities [n, C] at each of `steps`, highest priority first and blanks last."""
     schema = bottleneck.schema
     priority = np.where(np.isnan(_by_concept(said, schema)), -np.inf, priority)
     places = np.argsort(np.argsort(-priority, 1, kind="stable"), 1)
     places = np.repeat(places, [len(concept.columns) for concept in schema.concepts], 1)
     for count in steps(schema):
-        yield bottleneck.decide(np.where(places < count, said, np.nan)).classes
+        yield bottleneck.predict(np.where(places < count, said, np.nan)).classes
 
 
 def area(curve: Measured, schema: Schema) -> Measured:
@@ -88,7 +88,7 @@ def area(curve: Measured, schema: Schema) -> Measured:
 
 
 def intervention_scores(
-    bottleneck: Bottleneck | Panel, truth: Array, labels: Array
+    bottleneck: Bottleneck | Ensemble, truth: Array, labels: Array
 ) -> dict[str, Measured]:
     """The metrics with every concept corrected, and the area under AUROC in a random order."""
     order = np.random.default_rng(0).random((len(labels), len(bottleneck.schema.concepts)))

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import Field
 
 from cbmtune.cbm.config import Config
-from cbmtune.cbm.evaluation.calibration import Decision
+from cbmtune.cbm.evaluation.calibration import Calibrator
 from cbmtune.cbm.interventions.bottleneck import Scale
 from cbmtune.cluster.storage.formats import Format
 from cbmtune.datasets.dataset import Dataset
@@ -67,7 +67,7 @@ class Card(Frozen):
     ensemble: bool = False
     scales: tuple[Scale, ...] = Field(min_length=1)
     """One for each member: a refitted model has one, and an ensemble one for each fold."""
-    decision: Decision = Decision()
+    decision: Calibrator = Calibrator()
     evidence: Evidence | None = None
     untested: str = "it does not come from a run"
     """Why it has no evidence and no calibration; empty where it has them."""

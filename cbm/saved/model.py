@@ -13,13 +13,13 @@ from torch import Tensor
 from cbmtune.cbm.encoders.encoder import Encoder, Encoders
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.heads import Blueprint
-from cbmtune.cbm.interventions.bottleneck import Bottleneck, Panel
+from cbmtune.cbm.heads import HeadSpec
+from cbmtune.cbm.interventions.bottleneck import Bottleneck, Ensemble
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.plugins import require_consent
 from cbmtune.cbm.saved.card import FORMAT, Card
 from cbmtune.cbm.saved.card_text import markdown
-from cbmtune.cbm.training.features import Feed, Views, send
+from cbmtune.cbm.training.features import FeatureLoader, Views, send
 from cbmtune.cbm.training.inference import Logits, infer
 from cbmtune.cbm.training.stack import default_device
 from cbmtune.cluster.documents import validate
@@ -48,7 +48,7 @@ class _Member:
     encoder: Encoders
     heads: Heads
 
-    def answer(self, feed: Feed, doubt: bool) -> Logits:
+    def answer(self, feed: FeatureLoader, mc_dropout: bool) -> Logits:
         """For all the subjects of a feed of the frozen part's output."""
 
         def encode(views: Views) -> Tensor:
@@ -56,7 +56,7 @@ class _Member:
             return vectors
 
         subjects, copies = [np.arange(len(feed.counts))], np.zeros(1, int)
-        return infer(self.heads, encode, feed, subjects, copies, _SUBJECTS_AT_ONCE, doubt)[0]
+        return infer(self.heads, encode, feed, subjects, copies, _SUBJECTS_AT_ONCE, mc_dropout)[0]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Model:
             own = encoder.trained_state()
             for name, tensor in own.items():
                 tensor.copy_(weights[name])
-            heads = Heads(Blueprint(config, card.meaning, [(0,)], encoder.width), "joint").eval()
+            heads = Heads(HeadSpec(config, card.meaning, [(0,)], encoder.width), "joint").eval()
             heads.load_state_dict({name: w for name, w in weights.items() if name not in own})
             members.append(_Member(encoder.to(device), heads.to(device)))
         return cls(card, tuple(members), seen)
@@ -131,26 +131,28 @@ class Model:
             values[columns] = concept.encode(text)
         return values
 
-    def look(self, pixels: Array, offsets: Array, doubt: bool = False) -> Panel:
+    def encode(self, pixels: Array, offsets: Array, mc_dropout: bool = False) -> Ensemble:
         """Run everything below the target heads on packed views."""
         feeds, card = self._frozen(pixels, offsets), self.card
-        answers = [[member.answer(feed, doubt) for member in self.members] for feed in feeds]
+        answers = [[member.answer(feed, mc_dropout) for member in self.members] for feed in feeds]
         bottlenecks = []
         for member, scale, *own in zip(self.members, card.scales, *answers, strict=True):
             head = copy.deepcopy(member.heads.upper).cpu()
             bottlenecks.append(Bottleneck(head, Logits.joined(own), card.meaning, scale))
-        return Panel(bottlenecks, card.decision)
+        return Ensemble(bottlenecks, card.decision)
 
-    def _frozen(self, pixels: Array, offsets: Array) -> Iterator[Feed]:
+    def _frozen(self, pixels: Array, offsets: Array) -> Iterator[FeatureLoader]:
         """The frozen part's output, for a few subjects at a time."""
         first = self.members[0].encoder.each[0]
         device = first.mean.device
-        counts = Feed(pixels[:0], offsets, device).for_fusion(self.card.config.fusion).counts
+        counts = (
+            FeatureLoader(pixels[:0], offsets, device).for_fusion(self.card.config.fusion).counts
+        )
         for start in range(0, len(counts), _SUBJECTS_AT_ONCE):
             own = counts[start : start + _SUBJECTS_AT_ONCE]
             views = [pixels[at : at + n] for at, n in zip(offsets[start:], own, strict=False)]
             rows = first.frozen(send(np.concatenate(views), device))
-            yield Feed(rows.cpu().numpy(), np.cumsum([0, *own]), device)
+            yield FeatureLoader(rows.cpu().numpy(), np.cumsum([0, *own]), device)
 
 
 def short_hashes(view_hashes: Array) -> Array:

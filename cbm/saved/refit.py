@@ -12,7 +12,7 @@ from cbmtune.cbm.precision import native_precision
 from cbmtune.cbm.saved.card import Card, TrainingData
 from cbmtune.cbm.saved.model import Model, Weights, frozen_state, short_hashes
 from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import Stack, default_device
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
@@ -26,7 +26,7 @@ def refit(
     on_epoch: Callable[[], object] = lambda: None,
 ) -> Model:
     device = default_device()
-    inputs = Inputs(dataset, native_precision(device.type == "cuda"), device)
+    inputs = FeatureCache(dataset, native_precision(device.type == "cuda"), device)
     everyone = np.arange(len(dataset))
     members = [Member(config, everyone, (seed,))]
 
@@ -51,7 +51,10 @@ def refit(
 
 
 def assemble(
-    config: Config, inputs: Inputs, pretrained: Pretrained, members: Sequence[tuple[Weights, Scale]]
+    config: Config,
+    inputs: FeatureCache,
+    pretrained: Pretrained,
+    members: Sequence[tuple[Weights, Scale]],
 ) -> Model:
     """The model of members that were trained on these inputs, from each one's `Stack.weights`."""
     dataset, encoder = inputs.dataset, inputs.encoder(config, pretrained)

@@ -10,8 +10,8 @@ from torch import Tensor
 from cbmtune.cbm.config import Config, Stage
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.layers import Seed, stream
-from cbmtune.cbm.training.features import Feed, Views, send
-from cbmtune.cbm.training.targets import Balance, Targets, Truth
+from cbmtune.cbm.training.features import FeatureLoader, Views, send
+from cbmtune.cbm.training.targets import Targets, TrainStats, Truth
 from cbmtune.datasets.dataset import Dataset
 
 _BLOCK_VALUES = 2**19
@@ -63,7 +63,7 @@ class Batches:
         members: Sequence[Member],
         stage: Stage,
         dataset: Dataset,
-        feed: Feed,
+        feed: FeatureLoader,
         shared: int,
         trained: Sequence[Member],
     ) -> None:
@@ -72,7 +72,7 @@ class Batches:
         self.part_of = np.array([list(by_seed).index(member.seed) for member in members])
         self.copies = np.array([member.copy for member in members])[:, None]
         self.balances = [
-            Balance.of(dataset, p.subjects, p.config.class_weights)
+            TrainStats.of(dataset, p.subjects, p.config.class_weights)
             for p in {member.seed: member for member in trained}.values()
         ]
         config = members[0].config
@@ -80,7 +80,7 @@ class Batches:
         self.truth = Truth(
             dataset, self.balances, any(c.gamma for c in lower), device, config.concept_noise
         )
-        self.taught = config.taught(stage)
+        self.teacher_forcing = config.teacher_forcing(stage)
         self.shared = shared if any(config.dropout for config in lower) else 0
         self.rates = torch.tensor([config.dropout for config in lower], device=device)
         self.batch = members[0].config.batch
@@ -95,7 +95,7 @@ class Batches:
             order[: len(own), part] = own
         order = order[..., : (order >= 0).sum(-1).max()]
         streams = [stream(part.seed, "dropout", epoch) for part in self.parts]
-        coins = [stream(part.seed, "taught", epoch) for part in self.parts if self.taught]
+        coins = [stream(part.seed, "taught", epoch) for part in self.parts if self.teacher_forcing]
         subjects, device = np.maximum(order, 0), self.feed.device
         copies, part_of = self._copies(epoch, subjects), send(self.part_of, device)
         for start in range(0, len(order), self.block):
@@ -111,8 +111,10 @@ class Batches:
     def _known(self, streams: list[np.random.Generator], truth: Targets, part_of: Tensor) -> Tensor:
         _, width, columns = truth.concepts.shape
         coins = np.stack([own.random((self.batch, columns))[:width] for own in streams])
-        taught = send(coins < self.taught, self.feed.device).index_select(0, part_of)
-        return torch.where(taught & (truth.concept_weights > 0), truth.concepts, torch.nan)
+        teacher_forcing = send(coins < self.teacher_forcing, self.feed.device).index_select(
+            0, part_of
+        )
+        return torch.where(teacher_forcing & (truth.concept_weights > 0), truth.concepts, torch.nan)
 
     def _copies(self, epoch: int, subjects: Array) -> Array:
         """[steps, M, B or 1] the copy of the feed that each subject is read from."""

@@ -24,7 +24,7 @@ def inner_split(member: Member, groups: Array) -> tuple[Member, Member]:
     )
 
 
-class Patience:
+class EarlyStopping:
     """Its state is [M, 4]: the lowest loss, epochs since then, epochs since a cut, and cuts."""
 
     def __init__(self, members: int, plateau: int, patience: int) -> None:

@@ -9,7 +9,7 @@ _RECENCY = 8
 """The average lags by a ninth of the steps so far. It never reads how many there will be."""
 
 
-class Averager:
+class WeightEma:
     """Holds whichever of the average and the latest weights the model does not."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:

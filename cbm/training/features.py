@@ -66,7 +66,7 @@ class Views:
         )
 
 
-class Feed:
+class FeatureLoader:
     """Rows [copies × V, ...], where subject i owns rows `offsets[i]:offsets[i + 1]` of each copy.
 
     Copy 0 is the plain data. The first `draws` copies after it are augmented.
@@ -81,7 +81,7 @@ class Feed:
             if rows.nbytes < _RESIDENT_SHARE * memory:
                 self.resident = torch.tensor(self.rows, device=device)
 
-    def for_fusion(self, fusion: str) -> "Feed":
+    def for_fusion(self, fusion: str) -> "FeatureLoader":
         """With only each subject's first view, if that is all that the fusion reads."""
         own = copy.copy(self)
         own.counts = np.minimum(self.counts, 1) if fusion == "first" else self.counts
@@ -124,7 +124,7 @@ class Feed:
                 yield batch
 
 
-class Inputs:
+class FeatureCache:
     """The encoders and feeds of one data set on one device. The latest few are kept warm."""
 
     def __init__(self, dataset: Dataset, precision: Precision, device: torch.device) -> None:
@@ -138,7 +138,7 @@ class Inputs:
         start = self._encoder(_encoding(config), pretrained)
         return Encoders(start, min(most, _MOST_ENCODERS), config.branches)
 
-    def feed(self, config: Config, pretrained: Pretrained) -> Feed:
+    def feed(self, config: Config, pretrained: Pretrained) -> FeatureLoader:
         pooled = (
             config.finetune == "none" and config.fusion == "mean" and not config.recipe.per_view
         )
@@ -147,16 +147,16 @@ class Inputs:
     def _create_encoder(self, config: Config, pretrained: Pretrained) -> Encoder:
         return Encoder(config, pretrained, self.precision).place(self.device)
 
-    def _create_feed(self, config: Config, pretrained: Pretrained, pooled: bool) -> Feed:
+    def _create_feed(self, config: Config, pretrained: Pretrained, pooled: bool) -> FeatureLoader:
         offsets = self.dataset.offsets
         if config.finetune == "all":
-            return Feed(self.dataset.pixels(*config.framing), offsets, self.device)
+            return FeatureLoader(self.dataset.pixels(*config.framing), offsets, self.device)
         draws = 0 if config.augment == "none" else DRAWS
         rows, counts = self._frozen_rows(config, pretrained, draws), np.diff(offsets)
         if pooled and counts.max() > 1:
             means = mean_of_views(np.asarray(rows).reshape(1 + draws, offsets[-1], -1), offsets)
             rows, offsets = means.reshape(-1, rows.shape[1]), np.arange(len(offsets))
-        return Feed(rows, offsets, self.device, draws)
+        return FeatureLoader(rows, offsets, self.device, draws)
 
     def _frozen_rows(self, config: Config, pretrained: Pretrained, draws: int) -> Array:
         """The frozen part's output for every view, computed once on a node by all its actors."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.parts import Heads
-from cbmtune.cbm.training.features import Feed, Views
+from cbmtune.cbm.training.features import FeatureLoader, Views
 
 _DOUBT_PASSES, _DOUBT_RATE = 20, 0.2
 
@@ -41,19 +41,19 @@ class Logits:
 def infer(
     heads: Heads,
     encode: Callable[[Views], Tensor],
-    feed: Feed,
+    feed: FeatureLoader,
     subjects: Sequence[Array],
     copies: Array,
     at_once: int,
-    doubt: bool = False,
+    mc_dropout: bool = False,
 ) -> list[Logits]:
-    """Each member's answers for its own subjects. `doubt` asks for the passes with dropout."""
+    """Each member's answers for its own subjects. `mc_dropout` asks for the passes with dropout."""
     heads.eval()
     table = np.full((len(subjects), max(map(len, subjects))), -1)
     for row, own in zip(table, subjects, strict=True):
         row[: len(own)] = own
     masks = torch.empty(0)
-    if doubt and heads.lower is not None:
+    if mc_dropout and heads.lower is not None:
         kept = stream((), "doubt").random((_DOUBT_PASSES, heads.lower.width)) >= _DOUBT_RATE
         masks = torch.tensor(kept / (1 - _DOUBT_RATE), dtype=torch.float32, device=feed.device)
     parts = (table[:, start : start + at_once] for start in range(0, table.shape[1], at_once))

@@ -15,7 +15,7 @@ _SGD: dict[str, Any] = {"momentum": 0.9, "dampening": 0.0, "nesterov": False}
 
 
 @dataclass(frozen=True)
-class Pace:
+class ParamGroup:
     """How a member is updated during one epoch."""
 
     rate: float
@@ -28,7 +28,7 @@ class Pace:
 class _Run:
     """Neighbouring members of one pace, which a single kernel call updates."""
 
-    pace: Pace
+    pace: ParamGroup
     rows: slice
     parameters: list[Tensor]
     means: list[Tensor]
@@ -45,7 +45,7 @@ class Optimiser:
         self.squares = [torch.zeros_like(p) for p in self.parameters if kind == "adam"]
         self.runs: list[_Run] = []
 
-    def begin(self, paces: Sequence[Pace], step: int) -> None:
+    def begin(self, paces: Sequence[ParamGroup], step: int) -> None:
         """Take each member's pace for an epoch that continues at `step`."""
         self.runs, start = [], 0
         for pace, members in groupby(paces):

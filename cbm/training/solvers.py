@@ -16,8 +16,8 @@ from torch.nn import functional
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import continuous_columns
 from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.features import Feed
-from cbmtune.cbm.training.targets import Balance
+from cbmtune.cbm.training.features import FeatureLoader
+from cbmtune.cbm.training.targets import TrainStats
 from cbmtune.cbm.variants.references import LEAVES, TREES
 from cbmtune.datasets.dataset import Dataset
 
@@ -30,8 +30,8 @@ _MATCHED = 0.45
 class Problem:
     member: Member
     dataset: Dataset
-    feed: Feed
-    balance: Balance
+    feed: FeatureLoader
+    balance: TrainStats
     similarities: Array | None
     """[N, K] from CLIP, for the label-free model."""
 

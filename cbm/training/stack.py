@@ -12,18 +12,18 @@ from cbmtune.cbm.config import Stage
 from cbmtune.cbm.encoders.encoder import Encoders
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.heads import Blueprint
+from cbmtune.cbm.heads import HeadSpec
 from cbmtune.cbm.interventions.bottleneck import Bottleneck, Scale
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.training.batches import Batch, Batches, Member
-from cbmtune.cbm.training.early_stopping import Patience, inner_split
-from cbmtune.cbm.training.ema import Averager
-from cbmtune.cbm.training.features import Feed, Inputs, Views
+from cbmtune.cbm.training.early_stopping import EarlyStopping, inner_split
+from cbmtune.cbm.training.ema import WeightEma
+from cbmtune.cbm.training.features import FeatureCache, FeatureLoader, Views
 from cbmtune.cbm.training.inference import Logits, infer
 from cbmtune.cbm.training.losses import Loss
-from cbmtune.cbm.training.optimiser import Optimiser, Pace
-from cbmtune.cbm.training.targets import Balance
+from cbmtune.cbm.training.optimiser import Optimiser, ParamGroup
+from cbmtune.cbm.training.targets import TrainStats
 from cbmtune.datasets.dataset import Dataset
 
 
@@ -42,17 +42,20 @@ class Stack:
         members: Sequence[Member],
         stage: Stage,
         dataset: Dataset,
-        feed: Feed,
+        feed: FeatureLoader,
         encoder: Encoders | None = None,
     ) -> None:
         assert encoder is None or len(members) == 1
         self.members, self.stage, self.dataset = list(members), stage, dataset
         self.feed, self.encoder, config = feed, encoder, members[0].config
         width = feed.rows.shape[1] if encoder is None else encoder.width
-        self.plan = Blueprint(config, dataset.schema, [m.seed for m in members], width)
+        self.plan = HeadSpec(config, dataset.schema, [m.seed for m in members], width)
         self.heads = Heads(self.plan, stage).to(feed.device)
         shared = 0 if self.heads.lower is None else self.heads.lower.width
-        self.patience, self.watched = Patience(len(members), config.plateau, config.patience), None
+        self.patience, self.watched = (
+            EarlyStopping(len(members), config.plateau, config.patience),
+            None,
+        )
         if config.plateau or config.patience:
             members, inner = zip(*(inner_split(m, dataset.groups) for m in members), strict=True)
             self.watched = Batches(inner, stage, dataset, feed, 0, members)
@@ -64,15 +67,15 @@ class Stack:
             for part in (self.heads, encoder)
             if part is not None
         ]
-        self.averager = None
+        self.ema = None
         if encoder is not None and config.average:
-            self.averager = Averager(list(self.weights(0).values()))
+            self.ema = WeightEma(list(self.weights(0).values()))
         self.epoch = self.step = 0
         self.loss_sum = torch.zeros(len(members), device=feed.device)
 
     @staticmethod
     def on_views(
-        members: Sequence[Member], stage: Stage, inputs: Inputs, pretrained: Pretrained
+        members: Sequence[Member], stage: Stage, inputs: FeatureCache, pretrained: Pretrained
     ) -> "Stack":
         """A joint or a concept stage."""
         config = members[0].config
@@ -89,9 +92,13 @@ class Stack:
         return stack
 
     @staticmethod
-    def on_concepts(members: Sequence[Member], inputs: Inputs, below: Sequence[Array]) -> "Stack":
+    def on_concepts(
+        members: Sequence[Member], inputs: FeatureCache, below: Sequence[Array]
+    ) -> "Stack":
         """A target stage, given each member's concept logits and side values, joined [N, ...]."""
-        feed = Feed(np.concatenate(below), np.arange(len(inputs.dataset) + 1), inputs.device)
+        feed = FeatureLoader(
+            np.concatenate(below), np.arange(len(inputs.dataset) + 1), inputs.device
+        )
         members = [replace(member, copy=copy) for copy, member in enumerate(members)]
         return Stack(members, "target", inputs.dataset, feed)
 
@@ -103,8 +110,8 @@ class Stack:
         if any(self.patience.factors()):
             if self.step == 0:
                 self.loss_sum.zero_()
-                if self.averager:
-                    self.averager.swap()
+                if self.ema:
+                    self.ema.swap()
             self._begin()
             for batch in self.feed.ahead(islice(self.batches.epoch(self.epoch), self.step, None)):
                 loss = self._loss(batch, self._generator())
@@ -113,12 +120,12 @@ class Stack:
                     optimiser.step(self.step)
                 self.loss_sum += loss.detach()
                 self.step += 1
-                if self.averager:
-                    self.averager.note(self.epoch * self.lengths[0] + self.step)
+                if self.ema:
+                    self.ema.note(self.epoch * self.lengths[0] + self.step)
                 if self.step < max(self.lengths):
                     yield
-            if self.averager:
-                self.averager.swap()
+            if self.ema:
+                self.ema.swap()
             self._watch()
         self.epoch, self.step = self.epoch + 1, 0
 
@@ -132,16 +139,16 @@ class Stack:
         """Each member's mean loss in the last epoch that ran."""
         return [a / b for a, b in zip(self.loss_sum.tolist(), self.lengths, strict=True)]
 
-    def balance(self, member: int) -> Balance:
+    def balance(self, member: int) -> TrainStats:
         return self.batches.balances[int(self.batches.part_of[member])]
 
-    def predict(self, subjects: Sequence[Array], doubt: bool = False) -> list[Logits]:
+    def predict(self, subjects: Sequence[Array], mc_dropout: bool = False) -> list[Logits]:
         """Each member's answers for its own list of subjects."""
         at_once = 128 if self.encoder is None else max(32, self.batches.batch)
         if self.encoder is not None:
             self.encoder.eval()
         copies = self.batches.copies
-        return infer(self.heads, self._encode, self.feed, subjects, copies, at_once, doubt)
+        return infer(self.heads, self._encode, self.feed, subjects, copies, at_once, mc_dropout)
 
     def bottleneck(self, member: int, everyone: Logits, subjects: Array) -> Bottleneck:
         """Some subjects before a member's target head, from its answers for all subjects."""
@@ -175,8 +182,8 @@ class Stack:
         for group, optimiser in enumerate(self.optimisers):
             for number, moment in enumerate(optimiser.means + optimiser.squares):
                 state[f"moment.{group}.{number}"] = moment
-        if self.averager:
-            state |= {f"average.{n}": other for n, other in enumerate(self.averager.others)}
+        if self.ema:
+            state |= {f"average.{n}": other for n, other in enumerate(self.ema.others)}
         return state
 
     def restore(self, state: Mapping[str, Tensor], epoch: int, step: int) -> None:
@@ -199,7 +206,7 @@ class Stack:
             self.members, self.lengths, self.patience.factors(), strict=True
         ):
             rate = factor * member.config.rate(self.stage, self.epoch)
-            paces.append(Pace(rate, member.config.weight_decay, self.epoch * steps, steps))
+            paces.append(ParamGroup(rate, member.config.weight_decay, self.epoch * steps, steps))
         self.heads.train()
         self.optimisers[0].begin(paces, self.step)
         if self.encoder is not None:

@@ -47,7 +47,7 @@ def pair_weights(present: Tensor, absent: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Balance:
+class TrainStats:
     """Everything that is learnt from a training part besides the weights of the network."""
 
     classes: Array
@@ -60,7 +60,7 @@ class Balance:
     """[K] the standard deviation of a continuous concept; 1 for the others."""
 
     @classmethod
-    def of(cls, dataset: Dataset, subjects: Array, weighted: bool) -> "Balance":
+    def of(cls, dataset: Dataset, subjects: Array, weighted: bool) -> "TrainStats":
         concepts, continuous = dataset.concepts[subjects], continuous_columns(dataset.schema)
         members = np.bincount(dataset.labels[subjects], minlength=len(dataset.schema.classes))
         classes = len(subjects) / (len(members) * np.maximum(members, 1))
@@ -91,7 +91,7 @@ class Truth:
     def __init__(
         self,
         dataset: Dataset,
-        balances: Sequence[Balance],
+        balances: Sequence[TrainStats],
         col: bool,
         device: torch.device,
         noise: float = 0.0,

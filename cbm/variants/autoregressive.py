@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmtune.cbm.heads import Blueprint, Lower, Outputs, TargetHead
+from cbmtune.cbm.heads import HeadSpec, Lower, Outputs, TargetHead
 from cbmtune.cbm.layers import perceptron, stream
 
 _CODE, _SAMPLES = 50, 200
 
 
 class Code(Lower):
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.code = perceptron(plan.seeds, "code", (self.width, _CODE))
         self.concepts = plan.linear("concepts", _CODE, plan.concepts)
@@ -27,7 +27,7 @@ class Code(Lower):
 class ChainTarget(TargetHead):
     draws: Tensor
 
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.chain = plan.linear("chain", plan.concepts, plan.concepts)
         # Every subject is sampled with the same draws, so its answer is not its batch's luck.

@@ -3,13 +3,13 @@
 from torch import Tensor
 from torch.nn import functional
 
-from cbmtune.cbm.heads import Blueprint, Lower, Outputs, TargetHead
+from cbmtune.cbm.heads import HeadSpec, Lower, Outputs, TargetHead
 
 _SIZE = 16
 
 
 class Embeddings(Lower):
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.embeddings = plan.linear("embeddings", self.width, plan.concepts * 2 * _SIZE)
         self.scorer = plan.linear("scorer", 2 * _SIZE, 1)
@@ -21,7 +21,7 @@ class Embeddings(Lower):
 
 
 class MixtureTarget(TargetHead):
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan, plan.concepts * _SIZE)
 
     def scores(self, values: Tensor, side: Tensor | None) -> Tensor:

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cbmtune.cbm.heads import Blueprint, Lower, Outputs, TargetHead
+from cbmtune.cbm.heads import HeadSpec, Lower, Outputs, TargetHead
 
 TREES, LEAVES = 100, 128
 
 
 class BlackBox(Lower):
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.columns = plan.concepts
         self.classes = plan.linear("classes", self.width, plan.classes)
@@ -45,7 +45,7 @@ class Forest(LateFusion):
     right: Tensor
     shares: Tensor
 
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         shape = (len(plan.seeds), TREES, 2 * LEAVES - 1)
         for name in ("features", "left", "right"):
@@ -74,7 +74,7 @@ class Guess(BlackBox):
 class Prior(Lower):
     """For the model that reads true concepts: a learnt constant stands in for a missing one."""
 
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.concepts = plan.linear("concepts", 1, plan.concepts)
 
@@ -83,7 +83,7 @@ class Prior(Lower):
 
 
 class NoTarget(TargetHead):
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         del self.hidden, self.classes
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from cbmtune.cbm.heads import Blueprint, ConceptHead, Lower, Outputs, TargetHead
+from cbmtune.cbm.heads import ConceptHead, HeadSpec, Lower, Outputs, TargetHead
 from cbmtune.cbm.layers import perceptron
 
 
 class WithResidual(ConceptHead):
     """PCBM-h (Yuksekgonul et al. 2022): a linear correction of the class logits."""
 
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.residual = plan.linear("residual", self.width, plan.classes)
 
@@ -26,7 +26,7 @@ class ResidualTarget(TargetHead):
         return super().scores(values, None) + side
 
 
-def _network(plan: Blueprint, name: str, sizes: tuple[int, ...], outputs: int) -> nn.Module:
+def _network(plan: HeadSpec, name: str, sizes: tuple[int, ...], outputs: int) -> nn.Module:
     return perceptron(plan.seeds, name, sizes).append(plan.linear(name, sizes[-1], outputs))
 
 
@@ -38,7 +38,7 @@ class TwoBranches(ConceptHead):
     whose vectors lie side by side.
     """
 
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         own = replace(plan, width=plan.width // plan.config.branches)
         super().__init__(own)
         free, self.strength, self.inputs = plan.config.side, plan.config.adversary, own.width
@@ -62,5 +62,5 @@ class TwoBranches(ConceptHead):
 
 
 class SideTarget(TargetHead):
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan, plan.concepts + plan.config.side)

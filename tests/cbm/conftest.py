@@ -7,7 +7,7 @@ import torch
 from cbmtune.cbm.config import complete
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.datasets.dataset import BUILTIN, open_dataset
 from cbmtune.datasets.schema import Concept
@@ -47,7 +47,7 @@ def stack_of(digits):
 
     def build(*pairs, dataset=digits, precision="float32", device="cpu", pretrained=TINY):
         members = [Member(config, np.arange(count), (0, count)) for config, count in pairs]
-        inputs = Inputs(dataset, precision, torch.device(device))
+        inputs = FeatureCache(dataset, precision, torch.device(device))
         return Stack.on_views(members, members[0].config.stages[0], inputs, pretrained)
 
     return build

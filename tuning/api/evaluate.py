@@ -19,7 +19,7 @@ from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.dataset import Dataset, open_dataset
 from cbmtune.datasets.shifts.shift import Shift
 from cbmtune.datasets.words import fold
-from cbmtune.tuning.api.predict import decide, labelled_data, loaded, look
+from cbmtune.tuning.api.predict import labelled_data, loaded, look, predict_subjects
 from cbmtune.tuning.stats.bootstrap import Estimate, draw_counts, resampled
 from cbmtune.tuning.stats.diagnostic_rates import called_rates, sensitivity_at
 
@@ -77,10 +77,10 @@ def evaluate(
     dataset, card = labelled_data(model, data, split, how), model.card
     columns = dict(_column(dataset, name) for name in ([by] if isinstance(by, str) else by))
     panel = look(model, dataset)
-    prediction = decide(model, dataset, panel, None)
+    prediction = predict_subjects(model, dataset, panel, None)
     if hard:
         rounded = np.where(continuous_columns(dataset.schema), np.nan, prediction.concepts > 0.5)
-        prediction = Prediction(panel.decide(rounded).classes, prediction.concepts)
+        prediction = Prediction(panel.predict(rounded).classes, prediction.concepts)
 
     def scores(chosen: Array) -> Scores:
         own = Prediction(prediction.classes[chosen], prediction.concepts[chosen])
@@ -156,8 +156,8 @@ def _counts(groups: Array) -> Array:
 
 def _estimates(measured: Mapping[str, Measured], counts: Array) -> dict[str, Estimate]:
     found = {}
-    for name, (value, contributions) in measured.items():
-        rounds = resampled(Measured(value, contributions[None]), counts)
+    for name, (value, influence) in measured.items():
+        rounds = resampled(Measured(value, influence[None]), counts)
         ceiling = METRICS[name].ceiling if name in METRICS else 1.0
         found[name] = Estimate(float(value), Estimate.of(rounds, ceiling).interval)
     return found

@@ -7,17 +7,17 @@ import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
 from cbmtune.cbm.interventions import policies as policy
-from cbmtune.cbm.interventions.bottleneck import Panel
+from cbmtune.cbm.interventions.bottleneck import Ensemble
 from cbmtune.cbm.plugins import require_consent
 from cbmtune.cbm.saved.model import Model
-from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import default_device
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.api.predict import labelled_data, loaded, look
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.state.summary import Curve, Curves, FiledCurves, best
-from cbmtune.tuning.worker.fold_models import Origin
+from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 
 _RANDOM_ORDERS = 10
 
@@ -42,10 +42,10 @@ def interventions(
         raise UserError(f"The supervisor's error rate is {error}. Give one from 0 to 1.")
     if data is None:
         run = read_run(str(source))
-        origin = Origin.of(run, best(str(source)).id, dataset := run.dataset())
+        origin = CrossValidatedModel.of(run, best(str(source)).id, dataset := run.dataset())
         config = origin.standing.config
         require_consent([config.model, run.pretrained(config).architecture], trust, str(source))
-        folds = _out_of_fold(origin, Inputs(dataset, run.precision, default_device()))
+        folds = _out_of_fold(origin, FeatureCache(dataset, run.precision, default_device()))
     else:
         model = loaded(source, trust)
         if not model.card.config.recipe.competes:
@@ -53,11 +53,11 @@ def interventions(
                 f"{model.card.config.model} predicts no concepts that could be corrected."
             )
         dataset = labelled_data(model, data, split)
-        folds = [(look(model, dataset, doubt=True), np.arange(len(dataset)))]
+        folds = [(look(model, dataset, mc_dropout=True), np.arange(len(dataset)))]
     return _curves(dataset, folds, metric, error, mix)
 
 
-def store_curves(origin: Origin, inputs: Inputs) -> None:
+def store_curves(origin: CrossValidatedModel, inputs: FeatureCache) -> None:
     """Keep a configuration's curves in its run, for the report."""
     curves = _curves(origin.dataset, _out_of_fold(origin, inputs), "auroc", 0.0, (1, 1, 1))
     FiledCurves(id=origin.standing.proposal.id, curves=curves).save(origin.run.store)
@@ -65,7 +65,7 @@ def store_curves(origin: Origin, inputs: Inputs) -> None:
 
 def _curves(
     dataset: Dataset,
-    folds: Sequence[tuple[Panel, Array]],
+    folds: Sequence[tuple[Ensemble, Array]],
     metric: str,
     error: float,
     mix: tuple[float, float, float],
@@ -84,7 +84,7 @@ def _curves(
 
 def _curve(
     dataset: Dataset,
-    folds: Sequence[tuple[Panel, Array]],
+    folds: Sequence[tuple[Ensemble, Array]],
     metric: str,
     error: float,
     mix: tuple[float, float, float] | None,
@@ -114,7 +114,9 @@ def _curve(
     return Curve(mean.tolist(), float(policy.area(Measured(mean, mean), schema).value), *by_class)
 
 
-def _out_of_fold(origin: Origin, inputs: Inputs) -> list[tuple[Panel, Array]]:
+def _out_of_fold(origin: CrossValidatedModel, inputs: FeatureCache) -> list[tuple[Ensemble, Array]]:
     """Its fold models, with the calibration and threshold that `train` would give."""
     decision, _ = origin.decision()
-    return [(Panel([own], decision), held) for _, own, held in origin.folds(inputs, doubt=True)]
+    return [
+        (Ensemble([own], decision), held) for _, own, held in origin.folds(inputs, mc_dropout=True)
+    ]

@@ -14,7 +14,7 @@ from cbmtune.tuning.outputs.publisher import Publisher
 from cbmtune.tuning.outputs.status_text import describe_run
 from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.search.scheduler import Search
-from cbmtune.tuning.search.tasks import Share
+from cbmtune.tuning.search.tasks import TrialResources
 from cbmtune.tuning.state.summary import status
 
 _PUBLISH_EVERY, _PUBLISH_SHARE = 10.0, 0.05
@@ -23,12 +23,13 @@ _BOARD_EVERY = 60.0
 
 
 def announce(search: Search, dataset: Dataset, cluster: Cluster) -> None:
-    run, done = search.run, len(search.standings.all) - len(search.standings.open)
+    run, done = search.run, len(search.leaderboard.all) - len(search.leaderboard.open)
     subjects = counted(len(dataset), "subject")
+    verb = "Resuming" if search.leaderboard.fits else "Starting"
     say(
-        f"{'Resuming' if search.standings.fits else 'Starting'} {run.spec.out}: {search.left} "
+        f"{verb} {run.spec.out}: {search.left} "
         f"{'more ' if done else ''}configurations, {counted(run.folds, 'fold')} of {subjects}, "
-        f"on {Share(cluster.cpus, cluster.gpus)} in {run.precision}."
+        f"on {TrialResources(cluster.cpus, cluster.gpus)} in {run.precision}."
     )
     if dataset.left_out:
         shown = ", ".join(dataset.left_out[:10]) + (", ..." if len(dataset.left_out) > 10 else "")
@@ -48,7 +49,7 @@ def watch(search: Search, publisher: Publisher, held: Lease) -> None:
             held.check()
             _show(search, update)
         if now > due:
-            publisher.publish("running", search.proposer.budget)
+            publisher.publish("running", search.sampler.budget)
             board.show()
             # No task is handed out meanwhile, so a slow publication waits longer for the next.
             due = now + max(_PUBLISH_EVERY, (time.monotonic() - now) / _PUBLISH_SHARE)
@@ -63,7 +64,7 @@ def watch(search: Search, publisher: Publisher, held: Lease) -> None:
                 say(f"Stopped. The same command resumes {search.run.spec.out}")
             with suppress(UserError):
                 held.check()
-                publisher.publish("interrupted", search.proposer.budget)
+                publisher.publish("interrupted", search.sampler.budget)
             raise
 
 
@@ -75,7 +76,7 @@ class _Board:
         self.complete = 0
 
     def show(self) -> None:
-        complete, now = self.search.standings.count("complete"), time.monotonic()
+        complete, now = self.search.leaderboard.count("complete"), time.monotonic()
         if complete > self.complete and now > self.shown + _BOARD_EVERY and not sys.stderr.isatty():
             self.complete, self.shown = complete, now
             text = describe_run(status(str(self.search.run.spec.out)), top=5)
@@ -85,13 +86,13 @@ class _Board:
 
 
 def _show(search: Search, update: Update) -> None:
-    standings, metric = search.standings, search.run.spec.metric
-    partly = sum(len(s.fits) for s in standings.open.values()) / search.run.folds
-    ended = len(standings.all) - len(standings.open)
-    remarks = [counted(len(standings.fits), "fit")]
-    remarks += [f"{n} {kind}" for kind in ("pruned", "failed") if (n := standings.count(kind))]
-    if standings.leaders:
-        leader = standings.leaders[0]
+    leaderboard, metric = search.leaderboard, search.run.spec.metric
+    partly = sum(len(s.fits) for s in leaderboard.open.values()) / search.run.folds
+    ended = len(leaderboard.all) - len(leaderboard.open)
+    remarks = [counted(len(leaderboard.fits), "fit")]
+    remarks += [f"{n} {kind}" for kind in ("pruned", "failed") if (n := leaderboard.count(kind))]
+    if leaderboard.leaders:
+        leader = leaderboard.leaders[0]
         remarks.append(
             f"leader {leader.config.variant} at {metric} {leader.scores(metric).mean():.3f}"
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Prediction
-from cbmtune.cbm.interventions.bottleneck import Panel
+from cbmtune.cbm.interventions.bottleneck import Ensemble
 from cbmtune.cbm.interventions.policies import influence, priorities
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cluster.errors import UserError
@@ -58,8 +58,8 @@ def predict(
     pixels = load_subject(
         list(map(Path, images)), card.preparation, size, list(map(Path, masks)), zoom, silhouette
     )
-    bottleneck = model.look(pixels, np.array([0, len(pixels)]), doubt=True)
-    prediction, schema = bottleneck.decide(known), card.meaning
+    bottleneck = model.encode(pixels, np.array([0, len(pixels)]), mc_dropout=True)
+    prediction, schema = bottleneck.predict(known), card.meaning
     probabilities = dict(zip(schema.classes, prediction.classes[0].tolist(), strict=True))
     decision = card.decision
     label, calibrated = (
@@ -95,7 +95,7 @@ def predict_data(
     model = loaded(model, trust)
     schema, known = model.card.meaning, model.corrections(corrections or {})
     dataset = _in_columns_of(open_dataset(str(data), split), schema)
-    prediction = decide(model, dataset, look(model, dataset), known)
+    prediction = predict_subjects(model, dataset, look(model, dataset), known)
     names = [f"p_{name}" for name in schema.classes]
     names += [f"c_{name}" for name in schema.columns if model.card.config.recipe.has_concepts]
     numbers = np.hstack([prediction.classes, prediction.concepts], dtype=float)[:, : len(names)]
@@ -134,7 +134,7 @@ def labelled_data(
     return _in_columns_of(shifted(dataset, shift or Shift()), own)
 
 
-def look(model: Model, dataset: Dataset, doubt: bool = False) -> Panel:
+def look(model: Model, dataset: Dataset, mc_dropout: bool = False) -> Ensemble:
     for step in _MUST_AGREE:
         ours, theirs = getattr(model.card.preparation, step), getattr(dataset.preparation, step)
         if ours != theirs:
@@ -142,10 +142,12 @@ def look(model: Model, dataset: Dataset, doubt: bool = False) -> Panel:
                 f"{dataset.uri} was imported with {step}={theirs}, and the model's training data "
                 f"with {step}={ours}. Import it in the same way."
             )
-    return model.look(dataset.pixels(*model.card.config.framing), dataset.offsets, doubt)
+    return model.encode(dataset.pixels(*model.card.config.framing), dataset.offsets, mc_dropout)
 
 
-def decide(model: Model, dataset: Dataset, bottleneck: Panel, known: Array | None) -> Prediction:
+def predict_subjects(
+    model: Model, dataset: Dataset, bottleneck: Ensemble, known: Array | None
+) -> Prediction:
     """The model that reads true concepts takes them from the data, where they are not `known`."""
     if model.card.config.recipe.oracle:
         known = (
@@ -153,7 +155,7 @@ def decide(model: Model, dataset: Dataset, bottleneck: Panel, known: Array | Non
             if known is None
             else np.where(np.isnan(known), dataset.concepts, known)
         )
-    return bottleneck.decide(known)
+    return bottleneck.predict(known)
 
 
 def _in_columns_of(dataset: Dataset, schema: Schema) -> Dataset:

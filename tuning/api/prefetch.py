@@ -64,9 +64,9 @@ def main() -> None:
     if job.config.finetune != "all" and not has_gpu():
         import torch
 
-        from cbmtune.cbm.training.features import Inputs
+        from cbmtune.cbm.training.features import FeatureCache
 
-        Inputs(dataset, job.precision, torch.device("cpu")).feed(job.config, job.pretrained)
+        FeatureCache(dataset, job.precision, torch.device("cpu")).feed(job.config, job.pretrained)
     os._exit(0)
 
 

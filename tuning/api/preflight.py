@@ -11,7 +11,7 @@ from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import GOALS
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.precision import Precision, has_gpu, native_precision
-from cbmtune.cbm.registry import recipe_of
+from cbmtune.cbm.registry import model_kind
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import Dataset
@@ -97,7 +97,7 @@ def _weights(
     needs_clip = False
     for space in spec.spaces(defaults.space, len(dataset.schema.classes)).values():
         for model in (*space.listed("model"), *(each["model"] for each in defaults.references)):
-            recipe = recipe_of(str(model))
+            recipe = model_kind(str(model))
             own = recipe.fixed.get("encoder")
             names |= {
                 *([own] if own else space.listed("encoder")),

@@ -47,19 +47,19 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
             run = read_run(store.uri).resumed(given, dataset)
             run.save()
         search = NestedSearch(run, started, dataset) if given.nested else Search(run, started)
-        publisher = Publisher(search.standings, dataset, started)
+        publisher = Publisher(search.leaderboard, dataset, started)
         if search.left:
             store.delete(INTERVENTIONS)  # The same winner may come to train for longer.
             announce(search, dataset, cluster or join(stack, given))
             watch(search, publisher, held)
         stack.close()
         held.check()
-        more = search.left or any(s.may_go_on for s in search.standings.all.values())
+        more = search.left or any(s.may_go_on for s in search.leaderboard.all.values())
         nested = search.result() if isinstance(search, NestedSearch) else None
-        publisher.publish("out of time" if more else "finished", search.proposer.budget, nested)
-        write_report(search.standings, dataset)
-    if not search.standings.count("complete"):
-        cause = next((s.cause for s in search.standings.all.values() if s.cause), None)
+        publisher.publish("out of time" if more else "finished", search.sampler.budget, nested)
+        write_report(search.leaderboard, dataset)
+    if not search.leaderboard.count("complete"):
+        cause = next((s.cause for s in search.leaderboard.all.values() if s.cause), None)
         if cause and not search.left:
             raise UserError(f"Every configuration failed. The first did in {cause}")
         raise UserError(

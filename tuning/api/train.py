@@ -23,7 +23,7 @@ from cbmtune.tuning.state.summary import Best, best
 
 if TYPE_CHECKING:
     from cbmtune.cbm.saved.model import Model
-    from cbmtune.tuning.worker.fold_models import Origin
+    from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 
 
 def train(
@@ -119,14 +119,14 @@ def _dataset(chosen: Best, source: str) -> Dataset:
 
 def _origin(
     chosen: Best, config: Config, dataset: Dataset, pretrained: Pretrained
-) -> tuple["Origin | None", str]:
+) -> tuple["CrossValidatedModel | None", str]:
     """The run's record of just this configuration, or else why there is none."""
-    from cbmtune.tuning.worker.fold_models import Origin
+    from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 
     if not (chosen.run and chosen.id):
         return None, "its file names no run"
     try:
-        origin = Origin.of(read_run(chosen.run), chosen.id, dataset)
+        origin = CrossValidatedModel.of(read_run(chosen.run), chosen.id, dataset)
     except StorageError:
         raise
     except UserError as error:
@@ -136,9 +136,11 @@ def _origin(
     return None if difference else origin, difference
 
 
-def _ensemble(origin: "Origin", config: Config, pretrained: Pretrained, seed: int) -> "Model":
+def _ensemble(
+    origin: "CrossValidatedModel", config: Config, pretrained: Pretrained, seed: int
+) -> "Model":
     from cbmtune.cbm.saved.refit import assemble
-    from cbmtune.cbm.training.features import Inputs
+    from cbmtune.cbm.training.features import FeatureCache
     from cbmtune.cbm.training.stack import default_device
 
     run = origin.run
@@ -149,7 +151,7 @@ def _ensemble(origin: "Origin", config: Config, pretrained: Pretrained, seed: in
             f"{run.spec.out} has no fold weights of {origin.standing.proposal.id}: a run keeps "
             f"those of its {LEADERS} best concept models. Choose one, or leave out --ensemble."
         )
-    inputs = Inputs(origin.dataset, run.precision, default_device())
+    inputs = FeatureCache(origin.dataset, run.precision, default_device())
     members = [(weights, bottleneck.scale) for weights, bottleneck, _ in origin.folds(inputs)]
     return assemble(config, inputs, pretrained, members)
 

@@ -10,9 +10,9 @@ from cbmtune.cluster.runtime.connect import Cluster, connect, resources
 from cbmtune.cluster.runtime.nodes import demand
 from cbmtune.cluster.runtime.visibility import require_visible
 from cbmtune.datasets.dataset import BUILTIN
-from cbmtune.tuning.execution.node_wait import Shortage
+from cbmtune.tuning.execution.node_wait import NodeWait
 from cbmtune.tuning.outputs.progress import say
-from cbmtune.tuning.search.tasks import Share
+from cbmtune.tuning.search.tasks import TrialResources
 from cbmtune.tuning.spec.sweep_spec import Spec
 
 
@@ -22,10 +22,13 @@ def join(stack: ExitStack, spec: Spec) -> Cluster:
     cluster = stack.enter_context(
         connect(meanwhile=lambda: import_module("cbmtune.tuning.execution.runner"))
     )
-    least, shortage = Share(spec.resources.cpus or 1, spec.resources.gpus or 0), Shortage()
-    if shortage.check(least, cluster):
+    least, node_wait = (
+        TrialResources(spec.resources.cpus or 1, spec.resources.gpus or 0),
+        NodeWait(),
+    )
+    if node_wait.check(least, cluster):
         with demand(least.bundle):
-            while shortage.check(least, cluster := resources()):
+            while node_wait.check(least, cluster := resources()):
                 if time.monotonic() > deadline:
                     raise UserError(f"No node with {least} came in {spec.hours} hours. Run again.")
                 time.sleep(0.5)

@@ -6,17 +6,17 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.cluster.runtime.nodes import autoscaler_refuses
 from cbmtune.tuning.outputs.progress import say
-from cbmtune.tuning.search.tasks import Share
+from cbmtune.tuning.search.tasks import TrialResources
 
 PATIENCE_SECONDS = 120.0
 """For nodes that are started by hand or by a script, and may be on their way."""
 
 
-class Shortage:
+class NodeWait:
     def __init__(self) -> None:
         self._hoped: float | None = None
 
-    def check(self, share: Share, cluster: Cluster) -> bool:
+    def check(self, share: TrialResources, cluster: Cluster) -> bool:
         """Whether a trial must wait for a node. Raises once waiting is hopeless."""
         if share.room(cluster):
             self._hoped = None
@@ -30,8 +30,9 @@ class Shortage:
         if cluster.private or now - self._hoped > PATIENCE_SECONDS:
             cpus, gpus = max(cluster.sizes, key=lambda size: size[::-1] if share.gpus else size)
             place = "this machine" if cluster.private else "the cluster's largest node"
+            largest = TrialResources(cpus, gpus)
             raise UserError(
-                f"A trial needs {share}, and {place} has {Share(cpus, gpus)}. Lower `resources` or "
+                f"A trial needs {share}, and {place} has {largest}. Lower `resources` or "
                 f"leave it out{'' if cluster.private else ', or add a node'}, and run again."
             )
         return True

@@ -23,13 +23,13 @@ class Gauges:
         }
 
     def update(self) -> None:
-        standings, spec = self.search.standings, self.search.run.spec
+        leaderboard, spec = self.search.leaderboard, self.search.run.spec
         values = {
-            "fits_done": len(standings.fits),
+            "fits_done": len(leaderboard.fits),
             "configurations_left": self.search.left,
             "images_per_second": self.images / (time.monotonic() - self._began),
         }
-        if standings.leaders:
-            values["best_score"] = float(standings.leaders[0].scores(spec.metric).mean())
+        if leaderboard.leaders:
+            values["best_score"] = float(leaderboard.leaders[0].scores(spec.metric).mean())
         for name, value in values.items():
             self._gauges[name].set(value, {"run": str(spec.out)})

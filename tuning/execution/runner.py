@@ -16,9 +16,9 @@ from ray.tune.search import Searcher
 from cbmtune.cluster.runtime.connect import resources
 from cbmtune.cluster.runtime.visibility import Reach, reach
 from cbmtune.datasets.dataset import BUILTIN
-from cbmtune.tuning.execution.node_wait import Shortage
+from cbmtune.tuning.execution.node_wait import NodeWait
 from cbmtune.tuning.execution.prometheus import Gauges
-from cbmtune.tuning.execution.trainable import CbmTrial, Parcel
+from cbmtune.tuning.execution.trainable import CbmTrial, TaskPayload
 from cbmtune.tuning.execution.tune_patches import Controller
 from cbmtune.tuning.outputs.progress import say
 from cbmtune.tuning.search.scheduler import Search
@@ -43,13 +43,13 @@ class _Dispatcher(Searcher):
     def __init__(self, search: Search, tick: Callable[[], None], places: Reach) -> None:
         super().__init__()
         self.search, self.tick, self.places = search, tick, places
-        self.running: dict[str, Parcel] = {}
+        self.running: dict[str, TaskPayload] = {}
         self.started: set[str] = set()
         self.error: Exception | None = None
         self.stranded = False
         """No trial has an actor, and those that wait for one are better planned anew."""
         self.cluster, self.looked = resources(), time.monotonic()
-        self.gauges, self.shortage = Gauges(search), Shortage()
+        self.gauges, self.node_wait = Gauges(search), NodeWait()
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -73,8 +73,8 @@ class _Dispatcher(Searcher):
         if len(self.running) >= self.search.allocation.slots(self.cluster):
             return None
         if task := self.guarded(self.search.next_task, self.cluster):
-            self.running[trial_id] = Parcel(task, self.places)
-            return {"parcel": self.running[trial_id]}
+            self.running[trial_id] = TaskPayload(task, self.places)
+            return {"payload": self.running[trial_id]}
         return None if self.running else Searcher.FINISHED
 
     def on_trial_complete(
@@ -86,8 +86,8 @@ class _Dispatcher(Searcher):
 
     def end(self, trial_id: str, report: Callable[..., None], *details: object) -> None:
         self.started.discard(trial_id)
-        if parcel := self.running.pop(trial_id, None):
-            self.guarded(report, parcel.take(), *details)
+        if payload := self.running.pop(trial_id, None):
+            self.guarded(report, payload.take(), *details)
 
     def take_back(self) -> None:
         self.stranded = False
@@ -98,9 +98,9 @@ class _Dispatcher(Searcher):
         self.cluster, self.looked = resources(), time.monotonic()
         self.gauges.update()
         share = self.search.allocation.share(self.cluster)
-        self.shortage.check(share, self.cluster)
+        self.node_wait.check(share, self.cluster)
         if self.running and not self.started:
-            asked = {parcel.task.share for parcel in self.running.values()}
+            asked = {payload.task.share for payload in self.running.values()}
             outdated = share.room(self.cluster) and not any(s.room(self.cluster) for s in asked)
             self.stranded = bool(outdated) or self.looked > self.search.deadline
 
@@ -163,7 +163,7 @@ def _tune(dispatcher: _Dispatcher) -> None:
             stop=watcher,
             reuse_actors=True,
             storage_path=scratch,
-            trial_name_creator=lambda trial: repr(trial.config["parcel"]),
+            trial_name_creator=lambda trial: repr(trial.config["payload"]),
             trial_dirname_creator=lambda trial: trial.trial_id,
             raise_on_failed_trial=False,
             verbose=0,

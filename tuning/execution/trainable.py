@@ -13,7 +13,7 @@ from cbmtune.cluster.runtime.visibility import Reach
 from cbmtune.tuning.search.tasks import Outcome, Task
 
 
-class Parcel:
+class TaskPayload:
     """A task in Tune's hands. Tune would copy it often, and keep the copies to the sweep's end."""
 
     def __init__(self, task: Task, places: Reach) -> None:
@@ -34,7 +34,7 @@ class Parcel:
         if not hasattr(self, "task"):
             return str, (self._name,)
         left = self._deadline - time.monotonic()
-        return Parcel, (replace(self.task, seconds_left=left), self.places)
+        return TaskPayload, (replace(self.task, seconds_left=left), self.places)
 
     def __repr__(self) -> str:
         return self._name
@@ -43,15 +43,17 @@ class Parcel:
 class CbmTrial(tune.Trainable):
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        return tune.PlacementGroupFactory([config["parcel"].task.share.bundle])
+        return tune.PlacementGroupFactory([config["payload"].task.share.bundle])
 
     def step(self) -> dict[str, Any]:
-        parcel: Parcel = self.config.pop("parcel")  # Or Tune would send it back with the result.
+        payload: TaskPayload = self.config.pop(
+            "payload"
+        )  # Or Tune would send it back with the result.
         try:
-            parcel.places.require()
+            payload.places.require()
         except UserError as error:
             return {"done": True, "outcome": Outcome(fatal=str(error))}
-        return {"done": True, "outcome": self.work(parcel.task)}
+        return {"done": True, "outcome": self.work(payload.task)}
 
     def work(self, task: Task) -> Outcome:
         from cbmtune.tuning.worker.run_task import run_task

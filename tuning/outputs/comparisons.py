@@ -9,7 +9,7 @@ from scipy.special import stdtr, stdtrit
 
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import sign_of
-from cbmtune.tuning.state.leaderboard import Standing, Standings
+from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Ledger
 from cbmtune.tuning.state.summary import Comparison
 
@@ -46,18 +46,18 @@ def pareto_front(points: Array) -> list[int]:
     return front
 
 
-def front_of(standings: Standings, objectives: Sequence[str]) -> tuple[str, ...]:
-    ranking = [standing for standing in standings.ranked() if standing.ranks]
+def front_of(leaderboard: Leaderboard, objectives: Sequence[str]) -> tuple[str, ...]:
+    ranking = [standing for standing in leaderboard.ranked() if standing.ranks]
     points = np.array([[sign_of(n) * s.scores(n).mean() for n in objectives] for s in ranking])
     return tuple(ranking[row].proposal.id for row in pareto_front(points))
 
 
-class Judge:
+class Comparator:
     """Compares a run's complete configurations, fold by fold, or else group by group."""
 
-    def __init__(self, standings: Standings, folds: Sequence[Array], groups: Array) -> None:
-        self.standings, self.run = standings, standings.run
-        self.complete = [s for s in standings.ranked() if s.status == "complete"]
+    def __init__(self, leaderboard: Leaderboard, folds: Sequence[Array], groups: Array) -> None:
+        self.leaderboard, self.run = leaderboard, leaderboard.run
+        self.complete = [s for s in leaderboard.ranked() if s.status == "complete"]
         held = float(np.mean([len(fold) for fold in folds]))
         self.overlap = held / (len(groups) - held) if len(folds) > 1 else 0.0
         self.group_of = np.unique(groups[folds[0]], return_inverse=True)[1]
@@ -67,8 +67,8 @@ class Judge:
 
         A grid's points all count, and its named rows take the place of variants.
         """
-        tries: defaultdict[str, list[Standing]] = defaultdict(list)
-        for standing in sorted(self.standings.all.values(), key=lambda s: s.proposal.number):
+        tries: defaultdict[str, list[TrialResult]] = defaultdict(list)
+        for standing in sorted(self.leaderboard.all.values(), key=lambda s: s.proposal.number):
             if standing.status != "running" and not standing.finalist:
                 tries[standing.name].append(standing)
         rivals = [len(own) for own in tries.values() if own[0].config.recipe.competes]
@@ -86,7 +86,7 @@ class Judge:
         return first, *others
 
     def paper(self) -> Comparison | None:
-        winner = self.standings.leaders[0]
+        winner = self.leaderboard.leaders[0]
         paper = self.run.spaces[winner.proposal.row].paper(winner.config.settings())
         for standing in self.complete:
             if standing.config == paper:
@@ -102,7 +102,7 @@ class Judge:
             if paired_test(self._samples(other, "objective") - top, self.overlap).p >= LEVEL
         )
 
-    def _compare(self, standing: Standing, against: Standing, tried: int) -> Comparison:
+    def _compare(self, standing: TrialResult, against: TrialResult, tried: int) -> Comparison:
         differences = self._samples(standing, "metric") - self._samples(against, "metric")
         test = None if standing is against else paired_test(differences, self.overlap)
         return Comparison(
@@ -116,7 +116,7 @@ class Judge:
             p=test.p if test else None,
         )
 
-    def _samples(self, standing: Standing, kind: str) -> Array:
+    def _samples(self, standing: TrialResult, kind: str) -> Array:
         """Its fold scores. A lone fold gives a pseudo-value for each group, with the same mean."""
         epoch, metric = standing.epoch, self.run.spec.metric
         scores = standing.objectives(epoch) if kind == "objective" else standing.scores(metric)

@@ -9,8 +9,8 @@ import pandas as pd
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.scoring import SCORES
 from cbmtune.cbm.tables import csv_text
-from cbmtune.tuning.search.scheduler import read_standings
-from cbmtune.tuning.state.leaderboard import Standings
+from cbmtune.tuning.search.scheduler import read_leaderboard
+from cbmtune.tuning.state.leaderboard import Leaderboard
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.state.summary import PREDICTIONS, status
 
@@ -41,7 +41,7 @@ def frames(run: str | Path) -> Frames:
         predictions = pd.read_parquet(io.BytesIO(stored.store.read(PREDICTIONS)))
     except FileNotFoundError:
         predictions = None
-    return Frames(leaderboard, _scores(read_standings(stored)), predictions)
+    return Frames(leaderboard, _scores(read_leaderboard(stored)), predictions)
 
 
 def _column(name: str, cells: list[str]) -> "pd.Series":
@@ -51,7 +51,7 @@ def _column(name: str, cells: list[str]) -> "pd.Series":
     return pd.Series([read(cell) if cell else None for cell in cells], dtype=_DTYPES[kind])
 
 
-def _scores(standings: Standings) -> pd.DataFrame:
+def _scores(leaderboard: Leaderboard) -> pd.DataFrame:
     rows = [
         {"id": id_, "fold": fit.fold, "epoch": epoch, "objective": fit.objective[at]}
         | {
@@ -59,7 +59,7 @@ def _scores(standings: Standings) -> pd.DataFrame:
             "training_loss": dict(enumerate(fit.losses, 1)).get(epoch),
         }
         | {name: values[at] for name, values in fit.scores.items()}
-        for id_, standing in standings.all.items()
+        for id_, standing in leaderboard.all.items()
         for fit in standing.fits
         for at, epoch in enumerate(fit.epochs)
     ]

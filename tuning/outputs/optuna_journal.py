@@ -16,14 +16,14 @@ from optuna.trial import FrozenTrial, TrialState
 from cbmtune.tuning.outputs.publisher import settings_of
 from cbmtune.tuning.outputs.searched_settings import Searched
 from cbmtune.tuning.spec.space import Choice, Dimension
-from cbmtune.tuning.state.leaderboard import Standing, Standings
+from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 
 _STATES = {"running": TrialState.RUNNING, "failed": TrialState.FAIL}
 
 
-def study_journal(standings: Standings) -> bytes:
+def study_journal(leaderboard: Leaderboard) -> bytes:
     """A trial for each configuration, in the order in which they were proposed."""
-    spec, searched = standings.run.spec, Searched(standings)
+    spec, searched = leaderboard.run.spec, Searched(leaderboard)
     distributions = {name: _distribution(each) for name, each in searched.dimensions.items()}
     if spec.rows:
         distributions["row"] = CategoricalDistribution(list(spec.rows))
@@ -31,11 +31,11 @@ def study_journal(standings: Standings) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "journal"))
         storage = JournalStorage(JournalFileBackend(path, JournalFileOpenLock(path)))
-        name = PurePosixPath(standings.run.store.uri).name
+        name = PurePosixPath(leaderboard.run.store.uri).name
         study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
         study.set_user_attr("metric", spec.metric)
         study.set_user_attr("concept_weight", spec.concept_weight)
-        for standing in sorted(standings.all.values(), key=lambda s: s.proposal.number):
+        for standing in sorted(leaderboard.all.values(), key=lambda s: s.proposal.number):
             study.add_trial(_trial(standing, searched, distributions))
         return Path(path).read_bytes()
 
@@ -49,7 +49,7 @@ def _distribution(dimension: Dimension) -> BaseDistribution:
 
 
 def _trial(
-    standing: Standing, searched: Searched, distributions: dict[str, BaseDistribution]
+    standing: TrialResult, searched: Searched, distributions: dict[str, BaseDistribution]
 ) -> FrozenTrial:
     """A reference counts as pruned, so that the study's best trial is the run's winner."""
     id_, scored = standing.proposal.id, standing.fits and not standing.cause

@@ -21,9 +21,9 @@ from cbmtune.cbm.tables import to_csv
 from cbmtune.cluster.documents import dump_yaml
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.tuning.outputs.comparisons import Judge, front_of
+from cbmtune.tuning.outputs.comparisons import Comparator, front_of
 from cbmtune.tuning.state import artifacts
-from cbmtune.tuning.state.leaderboard import STATUSES, Standing, Standings
+from cbmtune.tuning.state.leaderboard import STATUSES, Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Ledger, at_once
 from cbmtune.tuning.state.summary import (
     BEST,
@@ -47,26 +47,26 @@ _COLUMNS = (
 )
 
 
-def settings_of(standing: Standing) -> dict[str, Value]:
+def settings_of(standing: TrialResult) -> dict[str, Value]:
     """With the epoch count that the fold mean chose."""
     settings = standing.config.settings()
     return settings | ({"epochs": standing.epoch} if standing.fits and "epochs" in settings else {})
 
 
 class Publisher:
-    def __init__(self, standings: Standings, dataset: Dataset, started: float) -> None:
-        self.standings, self.dataset, self.run = standings, dataset, standings.run
+    def __init__(self, leaderboard: Leaderboard, dataset: Dataset, started: float) -> None:
+        self.leaderboard, self.dataset, self.run = leaderboard, dataset, leaderboard.run
         self.folds, self.started = self.run.read_folds(), started
         with suppress(UserError):
             self.started -= read_summary(self.run.store).seconds
-        self._rows: dict[str, tuple[Standing, dict[str, object]]] = {}
+        self._rows: dict[str, tuple[TrialResult, dict[str, object]]] = {}
 
     def publish(self, state: State, planned: int, nested: Nested | None = None) -> None:
         """Bring the run's files up to date. The corrected score waits for the search to end."""
-        standings, run, store = self.standings, self.run, self.run.store
+        leaderboard, run, store = self.leaderboard, self.run, self.run.store
         rows = [
             self._row(standing) | ({"rank": rank} if standing.ranks else {})
-            for rank, standing in enumerate(standings.ranked(), 1)
+            for rank, standing in enumerate(leaderboard.ranked(), 1)
         ]
         store.write(LEADERBOARD, to_csv(rows, _COLUMNS))
         summary = Summary(
@@ -74,8 +74,8 @@ class Publisher:
             updated=datetime.now(UTC),
             metric=run.spec.metric,
             seconds=round(time.monotonic() - self.started, 1),
-            counts={status: standings.count(status) for status in STATUSES}
-            | {"planned": planned, "fits": len(standings.fits), "folds": run.folds}
+            counts={status: leaderboard.count(status) for status in STATUSES}
+            | {"planned": planned, "fits": len(leaderboard.fits), "folds": run.folds}
             | {"subjects": len(self.dataset)},
             nested=nested,
             left_out=self.dataset.left_out,
@@ -84,8 +84,8 @@ class Publisher:
             precision=run.precision,
             versions=_versions(),
         )
-        if standings.leaders:
-            winner = standings.leaders[0]
+        if leaderboard.leaders:
+            winner = leaderboard.leaders[0]
             settings = settings_of(winner)
             best = Best(
                 run=run.spec.out,
@@ -100,12 +100,12 @@ class Publisher:
             raw = float(winner.scores(run.spec.metric).mean())
             found: dict[str, object] = {"raw": raw, "best": settings, "best_id": winner.proposal.id}
             aims = [name for name in run.spec.aims if name in winner.fits[0].scores]
-            found |= {"objectives": tuple(aims), "front": front_of(standings, aims)}
+            found |= {"objectives": tuple(aims), "front": front_of(leaderboard, aims)}
             ended = state in ("finished", "out of time")
             if ended or run.folds > 1:  # On a lone fold, they would read the whole ledger.
-                judge = Judge(standings, self.folds, self.dataset.groups)
-                found |= {"variants": judge.variants(), "paper": judge.paper()}
-                found["tied"] = judge.tied()
+                comparator = Comparator(leaderboard, self.folds, self.dataset.groups)
+                found |= {"variants": comparator.variants(), "paper": comparator.paper()}
+                found["tied"] = comparator.tied()
             if ended:
                 store.write(PREDICTIONS, self._predictions(winner))
                 estimate = self._corrected()
@@ -114,9 +114,9 @@ class Publisher:
                 store.delete(PREDICTIONS)
             summary = summary.model_copy(update=found)
         store.write(SUMMARY, summary.model_dump_json(indent=2).encode())
-        artifacts.tidy(standings)
+        artifacts.tidy(leaderboard)
 
-    def _row(self, standing: Standing) -> dict[str, object]:
+    def _row(self, standing: TrialResult) -> dict[str, object]:
         known, row = self._rows.get(standing.proposal.id, (None, {}))
         if known is standing:
             return row
@@ -137,7 +137,7 @@ class Publisher:
         self._rows[standing.proposal.id] = standing, row
         return row
 
-    def _predictions(self, winner: Standing) -> bytes:
+    def _predictions(self, winner: TrialResult) -> bytes:
         dataset, folds = self.dataset, self.folds
         parts = artifacts.read_predictions(self.run, winner, redo=True)
         subjects = np.concatenate(folds)
@@ -157,14 +157,14 @@ class Publisher:
 
     def _fold_scores(self) -> Iterator[FoldScores]:
         """The candidates are the pairs of configuration and epoch that selection has looked at."""
-        ranked, run = self.standings.ranked(), self.run
+        ranked, run = self.leaderboard.ranked(), self.run
         ended = [s for s in ranked if s.ranks or s.status == "pruned"]
         for fold, counts in enumerate(fold_counts(self.dataset.groups, self.folds, run.spec.seed)):
             parts = at_once(run.store, partial(self._candidates, fold, counts.shape[1]), ended)
             values, shares = (np.concatenate(each, 1) for each in zip(*parts, strict=True))
             yield FoldScores(counts, Measured(values[0], shares[0]), Measured(values[1], shares[1]))
 
-    def _candidates(self, fold: int, subjects: int, standing: Standing) -> Measured:
+    def _candidates(self, fold: int, subjects: int, standing: TrialResult) -> Measured:
         """One configuration's objective and metric: values [2, epochs], and their contributions."""
         epochs, metric = standing.candidates, self.run.spec.metric
         fit = next((fit for fit in standing.fits if fit.fold == fold), None)

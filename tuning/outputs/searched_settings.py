@@ -5,7 +5,7 @@ from collections import defaultdict
 from cbmtune.cbm.config import SETTINGS
 from cbmtune.cbm.registry import Value
 from cbmtune.tuning.spec.space import Choice, Dimension, Range
-from cbmtune.tuning.state.leaderboard import Standings
+from cbmtune.tuning.state.leaderboard import Leaderboard
 
 
 class Searched:
@@ -14,14 +14,14 @@ class Searched:
     `values` holds those choices by setting and then by configuration. `dimensions` covers them.
     """
 
-    def __init__(self, standings: Standings) -> None:
+    def __init__(self, leaderboard: Leaderboard) -> None:
         values: defaultdict[str, dict[str, Value]] = defaultdict(dict)
         found: defaultdict[str, dict[Dimension, None]] = defaultdict(dict)
-        for id_, standing in standings.all.items():
-            if standings.run.is_sequel(standing.config):  # Its settings were inherited.
+        for id_, standing in leaderboard.all.items():
+            if leaderboard.run.is_followup(standing.config):  # Its settings were inherited.
                 continue
             space, settings = (
-                standings.run.spaces[standing.proposal.row],
+                leaderboard.run.spaces[standing.proposal.row],
                 standing.config.settings(),
             )
             for name, value in settings.items():

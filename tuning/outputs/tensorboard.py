@@ -12,7 +12,7 @@ from cbmtune.cbm.evaluation.scoring import INTERVENTION_AREA, SCORES
 from cbmtune.cluster.storage.uris import Store
 from cbmtune.tuning.outputs.publisher import settings_of
 from cbmtune.tuning.spec.space import Range
-from cbmtune.tuning.state.leaderboard import Standing
+from cbmtune.tuning.state.leaderboard import TrialResult
 from cbmtune.tuning.state.run import Run
 
 _CURVES = "across_folds"
@@ -64,7 +64,7 @@ def _settings(run: Run) -> tuple[list[str], list[str]]:
     return shown, [name for name in SETTINGS if name in named]
 
 
-def write_board(run: Store, standing: Standing) -> None:
+def write_board(run: Store, standing: TrialResult) -> None:
     """Write a configuration that has ended. Only a complete one has the `best/` scores."""
     from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
@@ -82,7 +82,7 @@ def write_board(run: Store, standing: Standing) -> None:
     _write(run, folder, [(0, hparams_pb(settings, trial_id=proposal.id)), *scalars])
 
 
-def _curves(standing: Standing) -> Iterator[tuple[int, dict[str, float]]]:
+def _curves(standing: TrialResult) -> Iterator[tuple[int, dict[str, float]]]:
     fits = () if standing.cause else standing.fits
     for epoch, losses in enumerate(zip(*(fit.losses for fit in fits), strict=False), 1):
         yield epoch, {"training/loss": float(np.mean(losses))}

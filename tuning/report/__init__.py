@@ -13,18 +13,18 @@ from cbmtune.tuning.report.blocks import Table
 from cbmtune.tuning.report.rendering import render, sections_of
 from cbmtune.tuning.report.sections import interventions as intervention_section
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.search.scheduler import read_standings
-from cbmtune.tuning.state.leaderboard import Standings
+from cbmtune.tuning.search.scheduler import read_leaderboard
+from cbmtune.tuning.state.leaderboard import Leaderboard
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.state.summary import SUMMARY, read_summary
 
 REPORT = "report.html"
 
 
-def write_report(standings: Standings, dataset: Dataset) -> None:
+def write_report(leaderboard: Leaderboard, dataset: Dataset) -> None:
     """Write the page of a run whose results have just been published."""
-    store = standings.run.store
-    source = Source(standings, read_summary(store), dataset)
+    store = leaderboard.run.store
+    source = Source(leaderboard, read_summary(store), dataset)
     store.write(REPORT, render(source, sections_of(source)))
 
 
@@ -48,7 +48,7 @@ def report(
     folder = None if tables is None else open_store(tables)
     if not stored.store.exists(SUMMARY):
         raise UserError(f"{stored.store.uri} has no results yet. Try again once its sweep runs.")
-    source = Source.read(read_standings(stored), read_summary(stored.store))
+    source = Source.read(read_leaderboard(stored), read_summary(stored.store))
     if interventions:
         source = intervention_section.with_curves(source, trust)
     sections = sections_of(source)
@@ -59,7 +59,7 @@ def report(
     if journal:
         from cbmtune.tuning.outputs.optuna_journal import study_journal
 
-        journal[0].write(journal[1], study_journal(source.standings))
+        journal[0].write(journal[1], study_journal(source.leaderboard))
     try:
         store.write(name, render(source, sections))
     except StorageError as error:

@@ -7,31 +7,31 @@ from pathlib import PurePosixPath
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cbmtune.tuning.outputs.text import counted
-from cbmtune.tuning.report import (
-    answer,
-    correcting,
-    costs,
-    learning,
+from cbmtune.tuning.report.blocks import Section
+from cbmtune.tuning.report.sections import (
+    compute,
+    headline,
+    history,
+    interventions,
+    leaderboard,
+    learning_curves,
     methods,
     predictions,
-    ranking,
-    searching,
 )
-from cbmtune.tuning.report.blocks import Section
 from cbmtune.tuning.report.source import Source
 
 _SECTIONS = (
-    answer.section,
-    ranking.leaderboard,
-    ranking.variants,
-    searching.history,
-    searching.settings,
-    learning.section,
+    headline.section,
+    leaderboard.leaderboard,
+    leaderboard.variants,
+    history.history,
+    history.settings,
+    learning_curves.section,
     predictions.curves,
     predictions.concepts,
-    correcting.section,
-    costs.failures,
-    costs.compute,
+    interventions.section,
+    compute.failures,
+    compute.compute,
     methods.section,
 )
 
@@ -51,11 +51,11 @@ def render(source: Source, sections: list[Section]) -> bytes:
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["counted"] = counted
     environment.filters["kind"] = lambda block: type(block).__name__
-    standings = source.standings
+    leaderboard = source.leaderboard
     page = environment.get_template("page.html").render(
         name=PurePosixPath(source.run.store.uri).name,
         summary=source.summary,
-        ended=len(standings.all) - len(standings.open),
+        ended=len(leaderboard.all) - len(leaderboard.open),
         sections=sections,
         plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8"),
     )

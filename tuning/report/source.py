@@ -15,7 +15,7 @@ from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.outputs.searched_settings import Searched
 from cbmtune.tuning.report.blocks import Text
 from cbmtune.tuning.state import artifacts
-from cbmtune.tuning.state.leaderboard import Standing, Standings
+from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import DamagedError
 from cbmtune.tuning.state.run import Run
 from cbmtune.tuning.state.summary import PREDICTIONS, FiledCurves, Summary
@@ -32,7 +32,7 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class Source:
-    standings: Standings
+    leaderboard: Leaderboard
     published: Summary
     dataset: Dataset | None
     trouble: str = ""
@@ -41,19 +41,19 @@ class Source:
     """Intervention curves that were just computed."""
 
     @classmethod
-    def read(cls, standings: Standings, published: Summary) -> "Source":
+    def read(cls, leaderboard: Leaderboard, published: Summary) -> "Source":
         try:
-            return cls(standings, published, standings.run.dataset())
+            return cls(leaderboard, published, leaderboard.run.dataset())
         except UserError as error:
-            return cls(standings, published, None, str(error))
+            return cls(leaderboard, published, None, str(error))
 
     @property
     def run(self) -> Run:
-        return self.standings.run
+        return self.leaderboard.run
 
     @property
-    def winner(self) -> Standing | None:
-        return next(iter(self.standings.leaders), None)
+    def winner(self) -> TrialResult | None:
+        return next(iter(self.leaderboard.leaders), None)
 
     @cached_property
     def summary(self) -> Summary:
@@ -64,18 +64,18 @@ class Source:
         return Summary(**{name: getattr(self.published, name) for name in (*facts, "seconds")})
 
     @cached_property
-    def ranked(self) -> list[Standing]:
-        return self.standings.ranked()
+    def ranked(self) -> list[TrialResult]:
+        return self.leaderboard.ranked()
 
     @cached_property
-    def tried(self) -> list[Standing]:
+    def tried(self) -> list[TrialResult]:
         """The concept models that have ended with a score, in the order of their proposal."""
         ended = (s for s in self.ranked if s.ranks or s.status == "pruned")
         return sorted(ended, key=lambda standing: standing.proposal.number)
 
     @cached_property
     def searched(self) -> Searched:
-        return Searched(self.standings)
+        return Searched(self.leaderboard)
 
     @cached_property
     def held_out(self) -> HeldOut | None:
@@ -98,7 +98,7 @@ class Source:
             return Text(why, self.command("report"), "note")
         return Text(f"This needs the data, which could not be read. {self.trouble}", style="note")
 
-    def _from_ledger(self, winner: Standing, dataset: Dataset) -> HeldOut:
+    def _from_ledger(self, winner: TrialResult, dataset: Dataset) -> HeldOut:
         labels = [dataset.labels[subjects] for subjects in self.run.read_folds()]
         return HeldOut(dataset.schema.classes, labels, artifacts.read_predictions(self.run, winner))
 

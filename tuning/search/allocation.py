@@ -1,7 +1,7 @@
 """Filling the cluster: how many trials run at once, and each one's share."""
 
 from cbmtune.cluster.runtime.connect import Cluster
-from cbmtune.tuning.search.tasks import Share
+from cbmtune.tuning.search.tasks import TrialResources
 from cbmtune.tuning.spec.sweep_spec import Resources
 
 _MOST_PER_GPU = 4
@@ -20,7 +20,7 @@ class Allocation:
         self._per_gpu: int | None = None
         self._retried = False
 
-    def share(self, cluster: Cluster) -> Share:
+    def share(self, cluster: Cluster) -> TrialResources:
         gpus = self.wanted.gpus
         if self._per_gpu is not None and (gpus is None or self._retried):
             gpus = 1 / self._per_gpu
@@ -29,7 +29,7 @@ class Allocation:
         spare = min(
             cluster.cpus // (self.wanted.slots or self.tasks), cluster.cpus // cluster.nodes
         )
-        return Share(self.wanted.cpus or (1 if gpus else max(1, spare)), gpus)
+        return TrialResources(self.wanted.cpus or (1 if gpus else max(1, spare)), gpus)
 
     def capacity(self, cluster: Cluster) -> int:
         """How many trials the cluster has room for now."""
@@ -46,7 +46,7 @@ class Allocation:
             most = self._per_gpu or min(_MOST_PER_GPU, enough)
             self._per_gpu = max(1, min(most, int(1 / (_HEADROOM * memory))))
 
-    def grow(self, failed: Share) -> bool:
+    def grow(self, failed: TrialResources) -> bool:
         """After running out of memory in this share, give larger ones, if there are any."""
         if not 0 < failed.gpus < 1:
             return False

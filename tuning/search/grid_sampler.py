@@ -7,7 +7,7 @@ from itertools import islice
 from cbmtune.cbm.config import Config
 from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.spec.space import Range, Space
-from cbmtune.tuning.state.leaderboard import Standing
+from cbmtune.tuning.state.leaderboard import TrialResult
 from cbmtune.tuning.state.ledger import config_id
 
 LARGEST_GRID = 10_000
@@ -38,8 +38,8 @@ def named_points(spaces: Mapping[str, Space]) -> dict[str, tuple[str, Config]]:
     return points
 
 
-class Grid:
-    def __init__(self, spaces: Mapping[str, Space], earlier: Iterable[Standing]) -> None:
+class GridSampler:
+    def __init__(self, spaces: Mapping[str, Space], earlier: Iterable[TrialResult]) -> None:
         points, known = named_points(spaces), {standing.proposal.id for standing in earlier}
         self.budget = len(points)
         self._waiting = deque(point for id_, point in points.items() if id_ not in known)
@@ -52,8 +52,8 @@ class Grid:
         """All of them at once, so that the planner sees what they share."""
         return [self._waiting.popleft() for _ in range(self.left)]
 
-    def hurry(self) -> None:
+    def stop_sampling(self) -> None:
         """A grid leaves nothing out."""
 
-    def tell(self, standing: Standing) -> None:
+    def tell(self, standing: TrialResult) -> None:
         """A grid learns nothing from results."""

@@ -60,7 +60,7 @@ class NestedSearch(Search):
 
     def result(self) -> Nested | None:
         """Once every outer fold has its score. The interval resamples groups."""
-        winners = [self.refits[fold].standings.leaders for fold in sorted(self.refits)]
+        winners = [self.refits[fold].leaderboard.leaders for fold in sorted(self.refits)]
         if len(winners) < len(self.inner) or not all(winners):
             return None
         spec, scores, rounds = self.run.spec, [], []
@@ -93,10 +93,10 @@ class NestedSearch(Search):
         for fold, search in enumerate(self.inner):
             if fold in self.refits or search.left:
                 continue
-            if not search.standings.leaders:
+            if not search.leaderboard.leaders:
                 raise UserError(f"The search without fold {fold} found no concept model.")
-            artifacts.tidy(search.standings)
-            winner = search.standings.leaders[0]
+            artifacts.tidy(search.leaderboard)
+            winner = search.leaderboard.leaders[0]
             self.refits[fold] = self._within(
                 f"nested/{fold}/refit-{winner.proposal.id}-{winner.epoch}",
                 self.folds.only(fold),

@@ -10,9 +10,9 @@ from optuna.trial import TrialState
 from cbmtune.cbm.config import VARIANT, Config
 from cbmtune.cbm.evaluation.scoring import sign_of
 from cbmtune.cbm.registry import Settings, Value
-from cbmtune.tuning.search.followups import Sequels
+from cbmtune.tuning.search.followups import FollowUps
 from cbmtune.tuning.spec.space import Choice, Dimension
-from cbmtune.tuning.state.leaderboard import Standing, Standings
+from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import config_id
 
 TARGETS_PER_STAGE = 3
@@ -31,11 +31,15 @@ _SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
 }
 
 
-class Proposer:
-    def __init__(self, standings: Standings) -> None:
-        run, spec = standings.run, standings.run.spec
-        earlier = [s for s in standings.all.values() if not run.is_sequel(s.config)]
-        self.standings, self.space, self.sequels = standings, run.spaces[""], Sequels(standings)
+class OptunaSampler:
+    def __init__(self, leaderboard: Leaderboard) -> None:
+        run, spec = leaderboard.run, leaderboard.run.spec
+        earlier = [s for s in leaderboard.all.values() if not run.is_followup(s.config)]
+        self.leaderboard, self.space, self.followups = (
+            leaderboard,
+            run.spaces[""],
+            FollowUps(leaderboard),
+        )
         self.aims = spec.aims if spec.objectives else ()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
@@ -59,15 +63,15 @@ class Proposer:
 
     @property
     def left(self) -> int:
-        return self._unsampled + self.sequels.left
+        return self._unsampled + self.followups.left
 
     @property
     def budget(self) -> int:
-        return len(self.standings.all) + self.left
+        return len(self.leaderboard.all) + self.left
 
-    def hurry(self) -> None:
+    def stop_sampling(self) -> None:
         """Sample no more, if finalists are waiting for the time."""
-        if self.sequels.finalists and self.standings.leaders:
+        if self.followups.finalists and self.leaderboard.leaders:
             self._wanted = 0
 
     def propose(self) -> list[tuple[str, Config]]:
@@ -75,14 +79,14 @@ class Proposer:
         first = self._next() if self._unsampled else None
         if first is None:
             self._wanted = 0
-            return [("", config) for config in self.sequels.propose()]
+            return [("", config) for config in self.followups.propose()]
         configs = [first]
         if first.stages[0] == "concepts" and first in self.space:
             for _ in range(min(TARGETS_PER_STAGE - 1, self._unsampled - len(self._planned))):
                 configs += filter(None, [self._ask(first.stage_settings("concepts"))])
         return [("", config) for config in configs]
 
-    def tell(self, standing: Standing) -> None:
+    def tell(self, standing: TrialResult) -> None:
         """Report a configuration's end to the study; one that is running is left open."""
         if (trial := self._trials.get(standing.proposal.id)) is None:
             return

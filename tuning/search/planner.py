@@ -7,8 +7,8 @@ from itertools import islice
 
 from cbmtune.cbm.config import Stage
 from cbmtune.tuning.search.pruners import HALVING, score_at
-from cbmtune.tuning.search.tasks import Order, Outcome, Task
-from cbmtune.tuning.state.leaderboard import LEADERS, Standing, Standings
+from cbmtune.tuning.search.tasks import FitRequest, Outcome, Task
+from cbmtune.tuning.state.leaderboard import LEADERS, Leaderboard, TrialResult
 
 _STACK_PARAMETERS = {False: 4_000_000, True: 64_000_000}
 """Head parameters in one stack, on a CPU and on a GPU. A CPU gains nothing from more."""
@@ -23,7 +23,7 @@ class _Unit:
     """Fits that are ready and are never split: a configuration's folds, or a single fit."""
 
     stage: Stage
-    orders: tuple[Order, ...]
+    orders: tuple[FitRequest, ...]
     stack_key: str | None
     """None for a fit that runs alone."""
     listed: tuple[int, ...] = ()
@@ -32,15 +32,15 @@ class _Unit:
 
 
 class Planner:
-    def __init__(self, standings: Standings) -> None:
-        self.standings, self.run = standings, standings.run
+    def __init__(self, leaderboard: Leaderboard) -> None:
+        self.leaderboard, self.run = leaderboard, leaderboard.run
         self.running: set[str] = set()
         self._parameters: dict[str, int] = {}
         self._limits: dict[str, int] = {}
         self._firsts: dict[str, str] = {}
         self._reached: defaultdict[tuple[Stage, int], dict[str, float]] = defaultdict(dict)
 
-    def note(self, standing: Standing) -> None:
+    def note(self, standing: TrialResult) -> None:
         """Learn of a new or a changed configuration."""
         self._firsts.setdefault(standing.config.variant, standing.proposal.id)
         if (
@@ -54,7 +54,7 @@ class Planner:
                 score = score_at(rung, means, listed)
                 self._reached[config.stages[-1], rung][standing.proposal.id] = score
 
-    def prunable(self, standing: Standing) -> bool:
+    def prunable(self, standing: TrialResult) -> bool:
         """A variant's first configuration always runs to the end, and so does a reference."""
         later = self._firsts[standing.config.variant] != standing.proposal.id
         return self.run.spec.prunes and later and standing.config.recipe.competes
@@ -63,10 +63,10 @@ class Planner:
         self, slots: int, gpu: bool, unproposed: int, propose: Callable[[], bool]
     ) -> Task | None:
         """A task for a free slot. `propose` adds configurations, and says whether it could."""
-        total = len(self.standings.all) + unproposed
+        total = len(self.leaderboard.all) + unproposed
         while True:
             units = sorted(self._units(), key=lambda u: (not u.eager, u.stage != "target"))
-            waiting = len(units) + total - len(self.standings.all)
+            waiting = len(units) + total - len(self.leaderboard.all)
             fair = max(1, min(-(-waiting // slots), total // (_ROUNDS * slots)))
             room = self._room(units[0], gpu, fair) if units else 1
             wanted = 1 if units and units[0].stage == "target" else room
@@ -108,28 +108,28 @@ class Planner:
 
     def _units(self) -> Iterator[_Unit]:
         taken = set(self.running)
-        for standing in islice(self.standings.open.values(), _LOOK_AHEAD):
+        for standing in islice(self.leaderboard.open.values(), _LOOK_AHEAD):
             for unit in self._units_of(standing, taken):
                 taken.update(order.key for order in unit.orders)
                 yield unit
 
-    def _units_of(self, standing: Standing, taken: set[str]) -> list[_Unit]:
-        config, fits, below = standing.config, self.standings.fits, standing.below
+    def _units_of(self, standing: TrialResult, taken: set[str]) -> list[_Unit]:
+        config, fits, below = standing.config, self.leaderboard.fits, standing.below
         prunable, apart = self.prunable(standing), config.finetune != "none"
         due = [f for f, key in enumerate(standing.keys) if key not in fits and key not in taken]
         ready = [fold for fold in due if not below or below[fold] in fits]
         owner = standing.proposal.id
         last = [
-            Order(standing.keys[f], config, f, owner, below[f] if below else "", prunable)
+            FitRequest(standing.keys[f], config, f, owner, below[f] if below else "", prunable)
             for f in ready
         ]
         first = [
-            Order(below[f], config, f, below[0])
+            FitRequest(below[f], config, f, below[0])
             for f in due
             if f not in ready and below[f] not in taken
         ]
 
-        def together(stage: Stage, orders: list[Order]) -> list[_Unit]:
+        def together(stage: Stage, orders: list[FitRequest]) -> list[_Unit]:
             return (
                 [_Unit(stage, tuple(orders), config.stack_key(stage), standing.listed)]
                 if orders
@@ -152,15 +152,17 @@ class Planner:
 
     def _concept_epochs(self) -> tuple[int, ...]:
         """Every count that a target stage may come to ask for, in any row."""
-        rows = {standing.proposal.row for standing in self.standings.all.values() if standing.below}
+        rows = {
+            standing.proposal.row for standing in self.leaderboard.all.values() if standing.below
+        }
         counts = {count for row in rows for count in self.run.spaces[row].listed("concept_epochs")}
         return tuple(sorted(counts))
 
-    def _task(self, stage: Stage, orders: tuple[Order, ...]) -> Task:
+    def _task(self, stage: Stage, orders: tuple[FitRequest, ...]) -> Task:
         self.running |= {order.key for order in orders}
         if stage == "concepts":
             return Task(self.run, stage, orders, self._concept_epochs())
-        listed, leaders = self.standings.all[orders[0].owner].listed, self.standings.leaders
+        listed, leaders = self.leaderboard.all[orders[0].owner].listed, self.leaderboard.leaders
         folds = Counter(order.owner for order in orders)
         halves = [o.config.finetune == "none" and folds[o.owner] == self.run.folds for o in orders]
         prunes = self.run.spec.prunes and orders[0].config.recipe.competes

@@ -9,12 +9,12 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.tuning.outputs.tensorboard import write_board, write_columns
 from cbmtune.tuning.search.allocation import Allocation
-from cbmtune.tuning.search.grid_sampler import Grid
-from cbmtune.tuning.search.optuna_sampler import Proposer
+from cbmtune.tuning.search.grid_sampler import GridSampler
+from cbmtune.tuning.search.optuna_sampler import OptunaSampler
 from cbmtune.tuning.search.planner import Planner
 from cbmtune.tuning.search.pruners import RACING
-from cbmtune.tuning.search.tasks import Order, Outcome, Task
-from cbmtune.tuning.state.leaderboard import Standing, Standings
+from cbmtune.tuning.search.tasks import FitRequest, Outcome, Task
+from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal
 from cbmtune.tuning.state.run import Run
 
@@ -28,17 +28,17 @@ _SETTLING = 0.99
 """Finalists stop this far into the time, so that the results are out by its end."""
 
 
-def read_standings(run: Run, retry: bool = False) -> Standings:
+def read_leaderboard(run: Run, retry: bool = False) -> Leaderboard:
     """Rebuild the standings from the ledger. A `retry` reopens what failed or was stopped."""
-    ledger, standings = Ledger(run.store), Standings(run)
+    ledger, leaderboard = Ledger(run.store), Leaderboard(run)
     for fit in ledger.fits():
         if retry and fit.status in ("failed", "stopped"):
             ledger.forget(fit.key)
         else:
-            standings.enter([fit])
+            leaderboard.enter([fit])
     for proposal in ledger.proposals():
-        standings.propose(proposal)
-    return standings
+        leaderboard.propose(proposal)
+    return leaderboard
 
 
 class Search:
@@ -50,14 +50,16 @@ class Search:
         self.deadline = started + seconds
         self._hurry_at = started + seconds * (turn[0] + _FROZEN_SHARE * (turn[1] - turn[0]))
         self._settle_at = started + seconds * turn[1] * _SETTLING
-        self.standings = read_standings(run, retry=True)
+        self.leaderboard = read_leaderboard(run, retry=True)
         write_columns(run)
-        self.planner = Planner(self.standings)
-        for standing in self.standings.all.values():
+        self.planner = Planner(self.leaderboard)
+        for standing in self.leaderboard.all.values():
             self.planner.note(standing)
-        earlier, grid = self.standings.all.values(), run.spec.sampler == "grid"
-        self.proposer = Grid(run.spaces, earlier) if grid else Proposer(self.standings)
-        self._number = 1 + max((s.proposal.number for s in self.standings.all.values()), default=-1)
+        earlier, grid = self.leaderboard.all.values(), run.spec.sampler == "grid"
+        self.sampler = GridSampler(run.spaces, earlier) if grid else OptunaSampler(self.leaderboard)
+        self._number = 1 + max(
+            (s.proposal.number for s in self.leaderboard.all.values()), default=-1
+        )
         frozen = all(space.listed("finetune") == ("none",) for space in run.spaces.values())
         self._tasks_each = 1 if frozen else run.folds
         self.allocation = Allocation(run.spec.resources, max(1, self.left * self._tasks_each))
@@ -69,16 +71,16 @@ class Search:
     @property
     def left(self) -> int:
         """Configurations that have not ended."""
-        return self.proposer.left + len(self.standings.open)
+        return self.sampler.left + len(self.leaderboard.open)
 
     def next_task(self, cluster: Cluster) -> Task | None:
         """Work for a free slot, if there is any now."""
         if (seconds_left := self.deadline - time.monotonic()) <= 0:
             return None
         if time.monotonic() > self._hurry_at:
-            self.proposer.hurry()
+            self.sampler.stop_sampling()
         share, slots = self.allocation.share(cluster), self.allocation.slots(cluster)
-        task = self.planner.next_task(slots, share.gpus > 0, self.proposer.left, self._propose)
+        task = self.planner.next_task(slots, share.gpus > 0, self.sampler.left, self._propose)
         if task and self.run.is_finalist(task.orders[0].config):
             seconds_left = min(seconds_left, self._finalists_turn(slots))
         task = task or self._interventions()
@@ -108,56 +110,56 @@ class Search:
 
     def _interventions(self) -> Task | None:
         """The last task, while an actor is still warm. A trained encoder would take too long."""
-        if self._intervened or self.proposer.left or self.standings.open:
+        if self._intervened or self.sampler.left or self.leaderboard.open:
             return None
         self._intervened = True
-        for winner in self.standings.leaders[:1]:
+        for winner in self.leaderboard.leaders[:1]:
             if winner.config.finetune == "none":
-                order = Order(winner.keys[0], winner.config, 0, winner.proposal.id)
+                order = FitRequest(winner.keys[0], winner.config, 0, winner.proposal.id)
                 return Task(self.run, winner.config.stages[-1], (order,), (), intervenes=True)
         return None
 
     def _finalists_turn(self, slots: int) -> float:
         """An equal part of the time for each fit still to be made, and never next to none."""
-        finalists = (s for s in self.standings.open.values() if s.finalist)
+        finalists = (s for s in self.leaderboard.open.values() if s.finalist)
         fits = sum(self.run.folds - len(standing.fits) for standing in finalists)
         seconds = (self._settle_at - time.monotonic()) / math.ceil(fits / slots)
         return max(seconds, self.run.spec.checkpoint_seconds)
 
     def _count(self, task: Task, outcome: Outcome, fits: list[Fit]) -> None:
         self.planner.finished(task, outcome)
-        for standing in self.standings.enter(fits):
+        for standing in self.leaderboard.enter(fits):
             self._changed(standing)
-        for standing in [s for s in self.standings.open.values() if s.fits and self._trails(s)]:
+        for standing in [s for s in self.leaderboard.open.values() if s.fits and self._trails(s)]:
             proposal = standing.proposal.model_copy(update={"raced_out": True})
             self.ledger.propose(proposal)
-            self._changed(self.standings.propose(proposal))
-        if not self.standings.leaders:
-            failed = [s for s in self.standings.all.values() if s.cause]
-            first = list(self.standings.all.values())[:_HOPELESS]
+            self._changed(self.leaderboard.propose(proposal))
+        if not self.leaderboard.leaders:
+            failed = [s for s in self.leaderboard.all.values() if s.cause]
+            first = list(self.leaderboard.all.values())[:_HOPELESS]
             if len(failed) >= _HOPELESS and all(standing.cause for standing in first):
                 raise UserError(
                     f"The first {_HOPELESS} configurations all failed, in {first[0].cause}"
                 )
 
-    def _trails(self, standing: Standing) -> bool:
-        if not (self.standings.leaders and self.planner.prunable(standing)):
+    def _trails(self, standing: TrialResult) -> bool:
+        if not (self.leaderboard.leaders and self.planner.prunable(standing)):
             return False
-        leader = self.standings.leaders[0]
+        leader = self.leaderboard.leaders[0]
         paired = leader.objectives(leader.epoch)[[fit.fold for fit in standing.fits]]
         return RACING.trails(standing.objectives(standing.epoch), paired)
 
-    def _changed(self, standing: Standing) -> None:
+    def _changed(self, standing: TrialResult) -> None:
         self.planner.note(standing)
         if standing.status != "running":
-            self.proposer.tell(standing)
+            self.sampler.tell(standing)
             write_board(self.run.store, standing)
 
     def _propose(self) -> bool:
-        configs = self.proposer.propose()
+        configs = self.sampler.propose()
         for row, config in configs:
             proposal = Proposal(number=self._number, config=config, row=row)
             self._number += 1
             self.ledger.propose(proposal)
-            self._changed(self.standings.propose(proposal))
+            self._changed(self.leaderboard.propose(proposal))
         return bool(configs)

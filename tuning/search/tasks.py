@@ -10,7 +10,7 @@ from cbmtune.tuning.state.run import Run
 
 
 @dataclass(frozen=True)
-class Order:
+class FitRequest:
     """One fit to make."""
 
     key: str
@@ -24,7 +24,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Share:
+class TrialResources:
     """One trial's part of the cluster."""
 
     cpus: int = 1
@@ -52,14 +52,14 @@ class Task:
 
     run: Run
     stage: Stage
-    orders: tuple[Order, ...]
+    orders: tuple[FitRequest, ...]
     epochs: tuple[int, ...]
     """The listed epoch counts."""
     rungs: dict[int, tuple[float, ...]] = field(default_factory=dict)
     """At each rung of halving, the scores of those who reached it before."""
     bar: float = float("-inf")
     """The objective that it takes to be a leader."""
-    share: Share = Share()
+    share: TrialResources = TrialResources()
     seconds_left: float = float("inf")
     intervenes: bool = False
     """It trains nothing, and stores the intervention curves of its one order's configuration."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cbmtune.cbm.config import SETTINGS, VARIANT, Config, is_read, paper_value
-from cbmtune.cbm.registry import Settings, Value, recipe_of
+from cbmtune.cbm.registry import Settings, Value, model_kind
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 
@@ -106,14 +106,14 @@ class Space:
     def is_models_own(self, name: str, earlier: Settings) -> bool:
         """Whether a setting is searched as the model's own default space says."""
         searched = "model" in self.defaults and name != "model" and name not in self.given
-        return searched and name in recipe_of(str(earlier["model"])).search
+        return searched and name in model_kind(str(earlier["model"])).search
 
     def dimension(self, name: str, earlier: Settings) -> Dimension:
         if name == "epochs":  # Not sampled: every fit trains to the largest count.
             return Choice(self.listed(name)[-1:])
         paper = paper_value(name, earlier, self.classes)
         if self.is_models_own(name, earlier):
-            return parse_dimension(name, recipe_of(str(earlier["model"])).search[name])
+            return parse_dimension(name, model_kind(str(earlier["model"])).search[name])
         if name not in self.dimensions or (
             name == "gamma" and name not in self.given and not paper
         ):

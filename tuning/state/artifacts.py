@@ -1,7 +1,7 @@
 """Fold weights and whole predictions, which only the leaders keep."""
 
 from cbmtune.cbm.evaluation.scoring import Prediction
-from cbmtune.tuning.state.leaderboard import Standing, Standings
+from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import DamagedError, Ledger, at_once, unpack
 from cbmtune.tuning.state.run import Run
 
@@ -18,7 +18,7 @@ def predictions_name(key: str, epoch: int) -> str:
     return f"{FOLDER}/{key}.{epoch}.npz"
 
 
-def weight_names(leader: Standing, fold: int) -> list[str]:
+def weight_names(leader: TrialResult, fold: int) -> list[str]:
     """The files that make up one fold's model."""
     below = [weights_name(leader.below[fold], leader.config.concept_epochs)] if leader.below else []
     return [*below, weights_name(leader.keys[fold], leader.epoch)]
@@ -31,7 +31,7 @@ def read(run: Run, name: str) -> bytes:
         raise DamagedError(f"{run.spec.out}/{name} is missing. Use a model from `train`.") from None
 
 
-def read_predictions(run: Run, leader: Standing, redo: bool = False) -> list[Prediction]:
+def read_predictions(run: Run, leader: TrialResult, redo: bool = False) -> list[Prediction]:
     """A leader's out-of-fold predictions at its chosen epoch, by fold.
 
     With `redo`, which is only for the sweep that holds the run, a fit that lacks them is reopened.
@@ -55,11 +55,11 @@ def read_predictions(run: Run, leader: Standing, redo: bool = False) -> list[Pre
     return at_once(run.store, one, leader.keys)
 
 
-def tidy(standings: Standings) -> None:
+def tidy(leaderboard: Leaderboard) -> None:
     """Delete what was kept for configurations that have ended and do not lead."""
-    running = {key for s in standings.all.values() if s.may_go_on for key in (*s.keys, *s.below)}
-    store, folds = standings.run.store, range(standings.run.folds)
-    wanted = {name for s in standings.leaders for fold in folds for name in weight_names(s, fold)}
-    wanted |= {predictions_name(key, s.epoch) for s in standings.leaders for key in s.keys}
+    running = {key for s in leaderboard.all.values() if s.may_go_on for key in (*s.keys, *s.below)}
+    store, folds = leaderboard.run.store, range(leaderboard.run.folds)
+    wanted = {name for s in leaderboard.leaders for fold in folds for name in weight_names(s, fold)}
+    wanted |= {predictions_name(key, s.epoch) for s in leaderboard.leaders for key in s.keys}
     idle = (n for n in store.list(f"{FOLDER}/") if n.partition("/")[2].split(".")[0] not in running)
     at_once(store, store.delete, [name for name in idle if name not in wanted])

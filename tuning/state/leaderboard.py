@@ -20,7 +20,7 @@ LEADERS = 3
 
 
 @dataclass(frozen=True)
-class Standing:
+class TrialResult:
     proposal: Proposal
     keys: tuple[str, ...]
     """The fit that gives each fold's score."""
@@ -91,16 +91,16 @@ class Standing:
         return np.array([f.scores[metric][f.epochs.index(epoch or self.epoch)] for f in self.fits])
 
 
-class Standings:
+class Leaderboard:
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.all: dict[str, Standing] = {}
-        self.open: dict[str, Standing] = {}
-        self.leaders: list[Standing] = []
+        self.all: dict[str, TrialResult] = {}
+        self.open: dict[str, TrialResult] = {}
+        self.leaders: list[TrialResult] = []
         self.fits: dict[str, Fit] = {}
         self._users: defaultdict[str, set[str]] = defaultdict(set)
 
-    def propose(self, proposal: Proposal) -> Standing:
+    def propose(self, proposal: Proposal) -> TrialResult:
         """Add a configuration, or replace its record."""
         config, folds = proposal.config, range(self.run.folds)
         *below, keys = (tuple(self.run.key(config, s, f) for f in folds) for s in config.stages)
@@ -108,7 +108,7 @@ class Standings:
             self._users[key].add(proposal.id)
         return self._derive(proposal, keys, below[0] if below else ())
 
-    def enter(self, fits: Iterable[Fit]) -> list[Standing]:
+    def enter(self, fits: Iterable[Fit]) -> list[TrialResult]:
         """Count these fits, and give the running configurations that they touch."""
         touched: set[str] = set()
         for fit in fits:
@@ -118,7 +118,7 @@ class Standings:
         after = [self._derive(s.proposal, s.keys, s.below) for s in before]
         return [new for old, new in zip(before, after, strict=True) if old.status == "running"]
 
-    def ranked(self) -> list[Standing]:
+    def ranked(self) -> list[TrialResult]:
         """Those that rank, best first. References follow, and then partial means."""
         return sorted(
             self.all.values(), key=lambda s: (not s.ranks, STATUSES.index(s.status), *_rank(s))
@@ -127,13 +127,15 @@ class Standings:
     def count(self, status: Status) -> int:
         return sum(standing.status == status for standing in self.all.values())
 
-    def _derive(self, proposal: Proposal, keys: tuple[str, ...], below: Sequence[str]) -> Standing:
+    def _derive(
+        self, proposal: Proposal, keys: tuple[str, ...], below: Sequence[str]
+    ) -> TrialResult:
         entries = [self.fits[key] for key in (*below, *keys) if key in self.fits]
         cause = next((f"fold {fit.fold}: {fit.cause}" for fit in entries if fit.cause), "")
         fits = tuple(fit for fit in entries if fit.stage != "concepts" and not fit.cause)
         listed = self.run.listed_epochs(proposal.config, proposal.row)
         finalist = self.run.is_finalist(proposal.config)
-        standing = Standing(proposal, keys, tuple(below), listed, fits, cause, finalist)
+        standing = TrialResult(proposal, keys, tuple(below), listed, fits, cause, finalist)
         self.all[proposal.id] = standing
         if standing.status == "running":
             self.open[proposal.id] = standing
@@ -145,5 +147,5 @@ class Standings:
         return standing
 
 
-def _rank(standing: Standing) -> tuple[float, int]:
+def _rank(standing: TrialResult) -> tuple[float, int]:
     return -standing.objective if standing.status == "complete" else 0, standing.proposal.number

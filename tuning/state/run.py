@@ -99,7 +99,7 @@ class Run(BaseModel):
     def is_finalist(self, config: Config) -> bool:
         return bool(self.finalists) and config.finetune != "none"
 
-    def is_sequel(self, config: Config) -> bool:
+    def is_followup(self, config: Config) -> bool:
         references = (changes["model"] for changes in self.references)
         return self.is_finalist(config) or config.model in references
 

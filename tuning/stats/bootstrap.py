@@ -2,7 +2,7 @@
 
 Each round resamples groups within every fold, picks the winner on the subjects that were drawn,
 and scores it on those that were not. A metric on a resample is its value plus the weighted sum of
-the subjects' contributions (`cbm/evaluation/metrics.py`), so all rounds and candidates are one matrix product.
+the subjects' influence values, so all rounds and candidates are one matrix product.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -64,7 +64,7 @@ def fold_counts(groups: Array, folds: Sequence[Array], seed: int) -> Iterator[Ar
 def resampled(measured: Measured, weights: Array) -> Array:
     """[ROUNDS, A] the metric under each row of weights; a row of zeros leaves it as it is."""
     scale = weights.shape[1] / np.maximum(weights.sum(1, keepdims=True), 1)
-    return np.asarray(measured.value + (weights * scale) @ measured.contributions.T)
+    return np.asarray(measured.value + (weights * scale) @ measured.influence.T)
 
 
 def corrected_score(folds: Iterable[FoldScores], ceiling: float = 1.0) -> Estimate:

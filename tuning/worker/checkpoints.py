@@ -11,15 +11,15 @@ from cbmtune.cbm.config import digest
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.cluster.storage.uris import Store
-from cbmtune.tuning.search.tasks import Order
+from cbmtune.tuning.search.tasks import FitRequest
 from cbmtune.tuning.state.ledger import DamagedError, Fit, Record, at_once, pack, unpack
 
 
 @dataclass
-class Live:
+class RunningFit:
     """A fit in the making."""
 
-    order: Order
+    order: FitRequest
     fit: Fit
     arrays: dict[str, Array] = field(default_factory=dict)
 
@@ -40,14 +40,14 @@ class Checkpoints:
         self.store = store
         self.written: set[str] = set()
 
-    def save(self, stack: Stack, fits: Sequence[Live]) -> None:
+    def save(self, stack: Stack, fits: Sequence[RunningFit]) -> None:
         record = _Checkpoint(epoch=stack.epoch, step=stack.step, fits=[live.fit for live in fits])
         arrays = {f"stack/{name}": tensor.cpu().numpy() for name, tensor in stack.state().items()}
         arrays |= {f"{x.order.key}/{name}": a for x in fits for name, a in x.arrays.items()}
         self.store.write(_name(fits), pack(record.model_dump_json(), arrays))
         self.written.add(_name(fits))
 
-    def restore(self, stack: Stack, fits: Sequence[Live]) -> None:
+    def restore(self, stack: Stack, fits: Sequence[RunningFit]) -> None:
         """Bring the stack and its fits to their checkpoint, if they have a whole one."""
         try:
             record, arrays = unpack(self.store, _name(fits))
@@ -72,5 +72,5 @@ class Checkpoints:
         at_once(self.store, self.store.delete, self.written)
 
 
-def _name(fits: Sequence[Live]) -> str:
+def _name(fits: Sequence[RunningFit]) -> str:
     return f"checkpoints/{digest([live.order.key for live in fits])}.npz"

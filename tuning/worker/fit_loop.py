@@ -11,32 +11,34 @@ from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Scorer, objective
 from cbmtune.cbm.saved.model import serialise
 from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.tuning.search.pruners import HALVING, score_at
 from cbmtune.tuning.search.tasks import Task
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.ledger import Fit, Ledger, at_once, pack
-from cbmtune.tuning.worker.checkpoints import Checkpoints, Live
-from cbmtune.tuning.worker.validation import Marks, mark
+from cbmtune.tuning.worker.checkpoints import Checkpoints, RunningFit
+from cbmtune.tuning.worker.validation import Validation, mark
 
 
-class Fitting:
+class FitLoop:
     """`entered` collects the keys that have reached the ledger.
 
     A finalist settles: out of time, it counts with the epochs that it has, until a resume.
     """
 
-    def __init__(self, task: Task, inputs: Inputs, scorer: Scorer, entered: set[str]) -> None:
+    def __init__(self, task: Task, inputs: FeatureCache, scorer: Scorer, entered: set[str]) -> None:
         self.task, self.scorer, self.entered = task, scorer, entered
         self.store, self.schema = task.run.store, inputs.dataset.schema
         self.ledger = Ledger(self.store)
         self.deadline = time.monotonic() + task.seconds_left
-        self.live = [Live(o, Fit(key=o.key, stage=task.stage, fold=o.fold)) for o in task.orders]
+        self.live = [
+            RunningFit(o, Fit(key=o.key, stage=task.stage, fold=o.fold)) for o in task.orders
+        ]
         self.everyone = np.arange(len(inputs.dataset))
         self.wide = len(self.schema.classes) + len(self.schema.columns) > artifacts.WIDE
         self.stack = self._build(inputs)
-        self.settles = task.run.is_finalist(task.orders[0].config)
+        self.time_limited = task.run.is_finalist(task.orders[0].config)
         self.checkpoints = Checkpoints(self.store)
         self.checkpoints.restore(self.stack, self.live)
         self.saved = self.clock = time.monotonic()
@@ -54,7 +56,7 @@ class Fitting:
         self.checkpoints.clear()
         return parameters
 
-    def _build(self, inputs: Inputs) -> Stack:
+    def _build(self, inputs: FeatureCache) -> Stack:
         task, run = self.task, self.task.run
         parts = {
             fold: run.read_split().training(fold) for fold in {order.fold for order in task.orders}
@@ -75,14 +77,14 @@ class Fitting:
         for live, loss in zip(self.live, losses, strict=True):
             live.update(losses=(*live.fit.losses, loss), seconds=live.fit.seconds + seconds)
         sound = list(map(math.isfinite, losses))
-        last = self.settles and now + seconds > self.deadline
+        last = self.time_limited and now + seconds > self.deadline
         listed = last or epoch in self.task.epochs
         if listed or epoch in self.task.rungs:
             sound = [a and b for a, b in zip(sound, self._score(epoch), strict=True)]
         ended = [live for live, finite in zip(self.live, sound, strict=True) if not finite]
         for live in ended:
             live.update(status="diverged", cause=f"diverged in epoch {epoch}. Lower the rate")
-        folds: defaultdict[str, list[Live]] = defaultdict(list)
+        folds: defaultdict[str, list[RunningFit]] = defaultdict(list)
         for live in self.live:
             if all(live.order.owner != diverged.order.owner for diverged in ended):
                 folds[live.order.owner].append(live)
@@ -115,7 +117,7 @@ class Fitting:
                 self._record(live, marks, epoch)
         return list(map(bool, marked))
 
-    def _record(self, live: Live, marks: Marks, epoch: int) -> None:
+    def _record(self, live: RunningFit, marks: Validation, epoch: int) -> None:
         spec, prediction, measured = self.task.run.spec, marks.prediction, marks.measured
         goal, fit = objective(measured, spec.metric, spec.concept_weight), live.fit
         live.update(
@@ -126,17 +128,17 @@ class Fitting:
         if self.wide:
             self._forget_predictions(live)
         live.arrays |= {
-            f"metric.{epoch}": measured[spec.metric].contributions.astype(np.float32),
-            f"objective.{epoch}": goal.contributions.astype(np.float32),
+            f"metric.{epoch}": measured[spec.metric].influence.astype(np.float32),
+            f"objective.{epoch}": goal.influence.astype(np.float32),
             f"classes.{epoch}": prediction.classes,
             f"concepts.{epoch}": prediction.concepts,
         }
 
-    def _forget_predictions(self, live: Live) -> dict[str, Array]:
+    def _forget_predictions(self, live: RunningFit) -> dict[str, Array]:
         names = [name for name in live.arrays if name.startswith(("classes.", "concepts."))]
         return {name: live.arrays.pop(name) for name in names}
 
-    def _keep(self, epoch: int, owners: Sequence[list[Live]]) -> None:
+    def _keep(self, epoch: int, owners: Sequence[list[RunningFit]]) -> None:
         """Store the weights of every fit whose configuration could lead at this epoch."""
         files = {}
         for folds in owners:
@@ -154,7 +156,7 @@ class Fitting:
                     )
         at_once(self.store, lambda file: self.store.write(*file), files.items())
 
-    def _halve(self, epoch: int, owners: dict[str, list[Live]]) -> list[str]:
+    def _halve(self, epoch: int, owners: dict[str, list[RunningFit]]) -> list[str]:
         """The configurations that stop at this rung."""
         entrants = {
             owner: score_at(epoch, _fold_means(folds), self.task.epochs)
@@ -168,7 +170,7 @@ class Fitting:
             if owners[owner][0].order.prunable and not HALVING.survives(own, everyone)
         ]
 
-    def _enter(self, live: Live) -> None:
+    def _enter(self, live: RunningFit) -> None:
         if self.wide:
             self._forget_predictions(live)
         self.ledger.enter(live.fit, {} if live.fit.cause else live.arrays)
@@ -185,14 +187,14 @@ class Fitting:
         if now > min(self.deadline, self.saved + self.task.run.spec.checkpoint_seconds):
             self.checkpoints.save(self.stack, self.live)
             self.saved = time.monotonic()
-        if now > self.deadline and self.settles:
+        if now > self.deadline and self.time_limited:
             for live in (live for live in self.live if live.fit.epochs):
                 live.update(status="stopped")
                 self._enter(live)
         return now <= self.deadline
 
 
-def _fold_means(folds: Sequence[Live]) -> dict[int, float]:
+def _fold_means(folds: Sequence[RunningFit]) -> dict[int, float]:
     """A configuration's mean objective at each epoch scored so far."""
     in_order = sorted(folds, key=lambda live: live.order.fold)
     by_epoch = zip(*(live.fit.objective for live in in_order), strict=True)

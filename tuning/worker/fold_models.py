@@ -8,40 +8,40 @@ from safetensors.torch import load
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.pretrained import Pretrained
-from cbmtune.cbm.evaluation.calibration import Aim, Decision
+from cbmtune.cbm.evaluation.calibration import Aim, Calibrator
 from cbmtune.cbm.evaluation.metrics import METRICS, Array
 from cbmtune.cbm.interventions.bottleneck import Bottleneck
 from cbmtune.cbm.plugins import code_digest, is_import_path
 from cbmtune.cbm.saved.card import Evidence
 from cbmtune.cbm.saved.model import Weights
 from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.state import artifacts
-from cbmtune.tuning.state.leaderboard import STATUSES, Standing, Standings
+from cbmtune.tuning.state.leaderboard import STATUSES, Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Ledger
 from cbmtune.tuning.state.run import Run
 from cbmtune.tuning.state.summary import read_summary
 
 
 @dataclass(frozen=True)
-class Origin:
+class CrossValidatedModel:
     """A complete configuration of a run, with the run's own data."""
 
     run: Run
-    standing: Standing
+    standing: TrialResult
     dataset: Dataset
 
     @classmethod
-    def of(cls, run: Run, id: str | None, dataset: Dataset) -> "Origin":
-        ledger, standings = Ledger(run.store), Standings(run)
+    def of(cls, run: Run, id: str | None, dataset: Dataset) -> "CrossValidatedModel":
+        ledger, leaderboard = Ledger(run.store), Leaderboard(run)
         for proposal in ledger.proposals():
             if proposal.id == id:
-                standings.enter(ledger.fits(standings.propose(proposal).keys))
-                if standings.all[id].status == "complete":
-                    return cls(run, standings.all[id], dataset)
+                leaderboard.enter(ledger.fits(leaderboard.propose(proposal).keys))
+                if leaderboard.all[id].status == "complete":
+                    return cls(run, leaderboard.all[id], dataset)
         raise UserError(
             f"{run.spec.out} has no complete configuration {id}. See `cbm-tune status`."
         )
@@ -75,7 +75,7 @@ class Origin:
         return all(self.run.store.exists(name) for own in names for name in own)
 
     def folds(
-        self, inputs: Inputs, doubt: bool = False
+        self, inputs: FeatureCache, mc_dropout: bool = False
     ) -> Iterator[tuple[Weights, Bottleneck, Array]]:
         """Each fold's model, with its validation subjects before its target head."""
         run, config, everyone = self.run, self.standing.config, np.arange(len(self.dataset))
@@ -84,16 +84,16 @@ class Origin:
             stack = Stack.on_views([member], "joint", inputs, run.pretrained(config))
             for name in artifacts.weight_names(self.standing, fold):
                 stack.load(0, load(artifacts.read(run, name)))
-            [logits] = stack.predict([everyone], doubt)
+            [logits] = stack.predict([everyone], mc_dropout)
             weights = {name: tensor.cpu() for name, tensor in stack.weights(0).items()}
             yield weights, stack.bottleneck(0, logits, subjects), subjects
 
-    def decision(self, aim: Aim | None = None) -> tuple[Decision, Evidence]:
+    def decision(self, aim: Aim | None = None) -> tuple[Calibrator, Evidence]:
         """The calibration and threshold that its out-of-fold predictions give, and its scores."""
         run, standing = self.run, self.standing
         raw = np.concatenate([own.classes for own in artifacts.read_predictions(run, standing)])
         labels = self.dataset.labels[np.concatenate(run.read_folds())]
-        decision = Decision.fit(raw, labels, aim)
+        decision = Calibrator.fit(raw, labels, aim)
         calibrated, rates = decision.calibrated(raw), {}
         if decision.threshold is not None:
             right = decision.labels(calibrated) == labels

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 
 from cbmtune.cbm.evaluation.scoring import Scorer
-from cbmtune.cbm.training.features import Inputs
+from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import default_device
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.tuning.api.interventions import store_curves
 from cbmtune.tuning.search.tasks import Outcome, Task
 from cbmtune.tuning.state.run import Run
-from cbmtune.tuning.worker.fit_loop import Fitting
-from cbmtune.tuning.worker.fold_models import Origin
+from cbmtune.tuning.worker.fit_loop import FitLoop
+from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 
 _CUDA_CONTEXT_BYTES = 2**30
-_warm: dict[object, tuple[Inputs, Scorer]] = {}
+_warm: dict[object, tuple[FeatureCache, Scorer]] = {}
 
 
 def run_task(task: Task) -> Outcome:
@@ -33,7 +33,7 @@ def _intervene(task: Task, device: torch.device) -> Outcome:
     """The report says how to get curves that could not be made here."""
     inputs, _ = _data(task.run, device)
     try:
-        store_curves(Origin.of(task.run, task.orders[0].owner, inputs.dataset), inputs)
+        store_curves(CrossValidatedModel.of(task.run, task.orders[0].owner, inputs.dataset), inputs)
     except Exception:
         logging.getLogger(__name__).exception("%r failed", task)
     return Outcome()
@@ -64,9 +64,9 @@ def _attempt(task: Task, device: torch.device) -> Outcome:
     return Outcome(parameters, held / torch.cuda.get_device_properties(device).total_memory, images)
 
 
-def _fit(task: Task, inputs: Inputs, scorer: Scorer, entered: set[str]) -> tuple[int, int]:
+def _fit(task: Task, inputs: FeatureCache, scorer: Scorer, entered: set[str]) -> tuple[int, int]:
     """Gives the parameters in a member's heads, and the views that all members trained on."""
-    fitting = Fitting(task, inputs, scorer, entered)
+    fitting = FitLoop(task, inputs, scorer, entered)
     members, restored = list(fitting.live), fitting.stack.epoch
     parameters, views = fitting.run(), np.diff(inputs.dataset.offsets)
     split = task.run.read_split()
@@ -77,7 +77,7 @@ def _fit(task: Task, inputs: Inputs, scorer: Scorer, entered: set[str]) -> tuple
     return parameters, 0 if task.stage == "target" else int(images)
 
 
-def _data(run: Run, device: torch.device) -> tuple[Inputs, Scorer]:
+def _data(run: Run, device: torch.device) -> tuple[FeatureCache, Scorer]:
     key = run.spec.data, run.fingerprint, run.folds_digest, run.precision, device
     if key not in _warm:
         try:
@@ -85,5 +85,5 @@ def _data(run: Run, device: torch.device) -> tuple[Inputs, Scorer]:
         except UserError as error:  # No fault of a configuration's, so it must fail none.
             raise StorageError(str(error)) from error
         _warm.clear()
-        _warm[key] = Inputs(dataset, run.precision, device), Scorer(dataset, folds)
+        _warm[key] = FeatureCache(dataset, run.precision, device), Scorer(dataset, folds)
     return _warm[key]

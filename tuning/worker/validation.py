@@ -14,12 +14,12 @@ from cbmtune.tuning.spec.sweep_spec import Spec
 
 
 @dataclass(frozen=True)
-class Marks:
+class Validation:
     prediction: Prediction
     measured: dict[str, Measured]
 
 
-def mark(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list[Marks | None]:
+def mark(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list[Validation | None]:
     """Each member's marks on its fold, or None where its answers are not finite."""
     dataset, recipe = stack.dataset, stack.plan.config.recipe
     intervenes = spec.metric == INTERVENTION_AREA or (
@@ -29,17 +29,17 @@ def mark(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list[Mar
     everyone = intervenes or recipe.oracle
     asked = [np.arange(len(dataset)) if everyone else scorer.subjects[fold] for fold in folds]
 
-    def one(member: int, logits: Logits) -> Marks:
+    def one(member: int, logits: Logits) -> Validation:
         fold, subjects = folds[member], scorer.subjects[folds[member]]
         if not everyone:
             prediction = as_prediction(logits, dataset.schema, stack.balance(member))
-            return Marks(prediction, scorer.measure(fold, prediction, recipe.competes))
+            return Validation(prediction, scorer.measure(fold, prediction, recipe.competes))
         bottleneck, truth = stack.bottleneck(member, logits, subjects), dataset.concepts[subjects]
-        prediction = bottleneck.decide(truth if recipe.oracle else None)
+        prediction = bottleneck.predict(truth if recipe.oracle else None)
         measured = scorer.measure(fold, prediction, recipe.competes)
         if intervenes:
             measured |= intervention_scores(bottleneck, truth, dataset.labels[subjects])
-        return Marks(prediction, measured)
+        return Validation(prediction, measured)
 
     answers = enumerate(stack.predict(asked))
     return [one(member, logits) if logits.finite else None for member, logits in answers]

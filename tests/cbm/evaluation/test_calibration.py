@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from cbmtune.cbm.evaluation.calibration import Aim, Calibration, Decision
+from cbmtune.cbm.evaluation.calibration import Aim, Calibration, Calibrator
 
 
 def distorted(priors, count=20_000):
@@ -24,9 +24,9 @@ def test_calibration_undoes_overconfidence_and_class_weights(priors):
 
 def test_the_default_threshold_is_as_good_as_the_best_point_of_the_curve():
     _, labels, raw = distorted((0.9, 0.1))
-    decision = Decision.fit(raw, labels)
+    decision = Calibrator.fit(raw, labels)
     calibrated = decision.calibrated(raw)
-    others = [Decision(threshold=at) for at in np.linspace(0.02, 0.5, 25)]
+    others = [Calibrator(threshold=at) for at in np.linspace(0.02, 0.5, 25)]
     own, *rest = (
         each.measure("balanced_accuracy", labels, calibrated).value for each in [decision, *others]
     )
@@ -37,7 +37,7 @@ def test_the_default_threshold_is_as_good_as_the_best_point_of_the_curve():
 @pytest.mark.parametrize(("rate", "label"), [("specificity", 0), ("sensitivity", 1)])
 def test_a_threshold_reaches_its_aim_and_no_more(rate, label, value):
     _, labels, raw = distorted((0.6, 0.4), 200)
-    decision = Decision.fit(raw, labels, Aim(rate=rate, value=value))
+    decision = Calibrator.fit(raw, labels, Aim(rate=rate, value=value))
     right = decision.labels(decision.calibrated(raw))[labels == label] == label
     assert right.sum() == np.ceil(value * len(right))
 

@@ -42,11 +42,11 @@ def sample(classes, seed):
 @pytest.mark.parametrize("classes", [2, 4])
 def test_value_and_contributions_match_scikit_learn(name, classes):
     labels, p = sample(classes, seed=classes)
-    value, contributions = METRICS[name](labels, p)
+    value, influence = METRICS[name](labels, p)
     assert value == pytest.approx(ORACLES[name](labels, p))
     for direction in np.random.default_rng(0).normal(size=(3, len(labels))):
         moved = ORACLES[name](labels, p, sample_weight=1 + 1e-6 * direction)
-        assert contributions @ direction == pytest.approx((moved - value) / 1e-6, abs=1e-5)
+        assert influence @ direction == pytest.approx((moved - value) / 1e-6, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["auroc", "aupr", "balanced_accuracy", "macro_f1"])

@@ -7,11 +7,11 @@ import torch
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.impurity import oracle_impurity
 from cbmtune.cbm.evaluation.metrics import METRICS
-from cbmtune.cbm.heads import Blueprint, Outputs, TargetHead
+from cbmtune.cbm.heads import HeadSpec, Outputs, TargetHead
 from cbmtune.cbm.interventions import policies
 from cbmtune.cbm.interventions.bottleneck import Bottleneck, Scale
 from cbmtune.cbm.training.inference import Logits
-from cbmtune.cbm.training.targets import Balance
+from cbmtune.cbm.training.targets import TrainStats
 from cbmtune.cbm.variants.autoregressive import ChainTarget
 from cbmtune.datasets.schema import Concept, Schema
 
@@ -23,7 +23,7 @@ NAN = np.nan
 @pytest.fixture
 def bottleneck():
     """One subject with probabilities 0.5, 0.9 and 0.1, and class y's weights 1, 2 and −9."""
-    head = TargetHead(Blueprint(Config(target_layers="none"), SCHEMA, [(0,)], 0)).eval()
+    head = TargetHead(HeadSpec(Config(target_layers="none"), SCHEMA, [(0,)], 0)).eval()
     head.classes.weight.data = torch.tensor([[[0.0, 1], [0, 2], [0, -9]]])
     head.classes.bias.data.zero_()
     p = np.array([[0.5, 0.9, 0.1]], np.float32)
@@ -49,7 +49,7 @@ def test_concepts_are_corrected_by_priority_and_blanks_are_passed_over(bottlenec
 def test_logits_that_the_truth_settles_stand_for_themselves():
     logits = np.array([[-2, -2, -2, 4, 50], [3, 3, 3, 3, 3], [9, -9, 5, 1, 0]]).T
     truth = np.array([[0, 0, 0, 1, NAN], [1] * 5, [7.5, 0, 3, 1, 1]]).T
-    scale = Scale.of(Balance(*np.ones((4, 3))), Config(bottleneck="logits"), logits, truth)
+    scale = Scale.of(TrainStats(*np.ones((4, 3))), Config(bottleneck="logits"), logits, truth)
     assert scale.absent[:2] + scale.present[:2] == pytest.approx([-2, -3, 4, 3])
 
 
@@ -61,14 +61,14 @@ def test_correcting_concepts_that_are_hard_to_predict_keeps_the_rarer_class():
     guess = labels + random.normal(0, 1, 2000) - 0.95
     logits = (guess[:, None] + random.normal(0, 0.2, truth.shape)).astype(np.float32)
     head = TargetHead(
-        Blueprint(Config(target_layers="none", bottleneck="logits"), SCHEMA, [(0,)], 0)
+        HeadSpec(Config(target_layers="none", bottleneck="logits"), SCHEMA, [(0,)], 0)
     ).eval()
     head.classes.weight.data = torch.tensor([[[0.0, 1]] * 3])
     head.classes.bias.data.zero_()
-    scale = Scale.of(Balance(*np.ones((4, 3))), Config(bottleneck="logits"), logits, truth)
+    scale = Scale.of(TrainStats(*np.ones((4, 3))), Config(bottleneck="logits"), logits, truth)
     nothing = logits[:, :0]
     bottleneck = Bottleneck(head, Logits(logits, nothing, nothing, nothing), SCHEMA, scale)
-    before, after = logits.sum(1) > 0, bottleneck.decide(truth).classes[:, 1] > 0.5
+    before, after = logits.sum(1) > 0, bottleneck.predict(truth).classes[:, 1] > 0.5
     assert after[labels].mean() > before[labels].mean() > 0.4
     assert after[~labels].mean() < before[~labels].mean()
 
@@ -83,7 +83,7 @@ def test_a_fallible_supervisor_is_wrong_at_the_given_rate(digits):
 
 
 def test_the_chain_weighs_samples_as_exact_conditioning_does():
-    head = ChainTarget(Blueprint(Config(model="cbm-ar"), SCHEMA, [(0,)], 0)).eval()
+    head = ChainTarget(HeadSpec(Config(model="cbm-ar"), SCHEMA, [(0,)], 0)).eval()
     chain = torch.tensor([[0, 2.0, 3], [0, 0, -2], [0, 0, 0]])
     head.chain.weight.data, base = chain[None], torch.tensor([[[0.0, -1, -1]]])
     head.chain.bias.data.zero_()
@@ -113,7 +113,7 @@ def test_corrections_help_even_a_model_that_hardly_learnt_its_concepts(
     stack.train(10)
     before = stack.bottleneck(0, stack.predict([np.arange(600)])[0], held)
     own, corrected = (
-        METRICS["auroc"](digits.labels[held], before.decide(known).classes).value
+        METRICS["auroc"](digits.labels[held], before.predict(known).classes).value
         for known in (None, digits.concepts[held])
     )
     assert corrected > own

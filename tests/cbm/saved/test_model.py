@@ -43,12 +43,12 @@ def model(request, configure, measured_digits):
 
 @pytest.fixture(scope="module")
 def bottleneck(model, measured_digits):
-    return model.look(measured_digits.pixels(8), measured_digits.offsets)
+    return model.encode(measured_digits.pixels(8), measured_digits.offsets)
 
 
 @pytest.fixture
 def prediction(model, bottleneck, measured_digits):
-    return bottleneck.decide(measured_digits.concepts if model.card.config.recipe.oracle else None)
+    return bottleneck.predict(measured_digits.concepts if model.card.config.recipe.oracle else None)
 
 
 def auroc(dataset, prediction):
@@ -68,7 +68,7 @@ def test_it_learns(model, prediction, measured_digits):
 
 
 def test_true_concepts_improve_a_concept_model(model, bottleneck, prediction, measured_digits):
-    plain, corrected = prediction, bottleneck.decide(measured_digits.concepts)
+    plain, corrected = prediction, bottleneck.predict(measured_digits.concepts)
     if model.card.config.recipe.competes:
         assert auroc(measured_digits, corrected) > auroc(measured_digits, plain)
     elif model.card.config.model != "mvbm":
@@ -77,16 +77,16 @@ def test_true_concepts_improve_a_concept_model(model, bottleneck, prediction, me
 
 def test_a_subject_alone_gets_the_same_answer(model, measured_digits):
     pixels, offsets = measured_digits.pixels(8), measured_digits.offsets
-    together = model.look(pixels[: offsets[9]], offsets[:10]).decide()
+    together = model.encode(pixels[: offsets[9]], offsets[:10]).predict()
     for subject in (0, 4, 8):
         own = pixels[offsets[subject] : offsets[subject + 1]]
-        alone = model.look(own, np.array([0, len(own)])).decide()
+        alone = model.encode(own, np.array([0, len(own)])).predict()
         np.testing.assert_allclose(alone.classes[0], together.classes[subject], atol=1e-3)
 
 
 def test_a_correction_sets_a_whole_concept_and_no_other(model, bottleneck):
     known = model.corrections({"Majority": "odd", "has_0_or_6": "no", "ink": "1700"})
-    plain, corrected = bottleneck.decide(), bottleneck.decide(known)
+    plain, corrected = bottleneck.predict(), bottleneck.predict(known)
     assert (corrected.concepts[:, [0, 5, 6, 7, 8]] == [0, 0, 0, 1, 1700]).all()
     same = np.allclose(corrected.concepts[:, 1:5], plain.concepts[:, 1:5])
     assert same == (model.card.config.model != "cbm-ar")
@@ -99,7 +99,7 @@ def test_it_loads_to_equal_predictions(model, measured_digits, tmp_path):
     files = {path.name for path in tmp_path.iterdir()}
     assert files == {"model.json", "model.safetensors", "model-card.md"}
     offsets, both = measured_digits.offsets[:41], (model, Model.load(str(tmp_path)))
-    ours, loaded = (m.look(measured_digits.pixels(8), offsets).decide() for m in both)
+    ours, loaded = (m.encode(measured_digits.pixels(8), offsets).predict() for m in both)
     np.testing.assert_array_equal(loaded.classes, ours.classes)
     np.testing.assert_array_equal(loaded.concepts, ours.concepts)
 

@@ -8,7 +8,7 @@ import torch
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.heads import Outputs
 from cbmtune.cbm.training.losses import Loss, orthogonal_loss
-from cbmtune.cbm.training.targets import Balance, Truth, pair_weights
+from cbmtune.cbm.training.targets import TrainStats, Truth, pair_weights
 from cbmtune.datasets.schema import Concept, Schema
 
 NAN, LOG2, LOG3 = math.nan, math.log(2), math.log(3)
@@ -57,7 +57,9 @@ def loss_of(config, stage, out, concepts, kinds, weighted):
         concepts=np.array(concepts, np.float32),
         schema=Schema(classes=("a", "b"), concepts=named),
     )
-    truth = Truth(dataset, [Balance.of(dataset, np.arange(4), weighted)], True, torch.device("cpu"))
+    truth = Truth(
+        dataset, [TrainStats.of(dataset, np.arange(4), weighted)], True, torch.device("cpu")
+    )
     block = truth(torch.tensor([[[0, 1, 2, 3, 0]]]), torch.tensor([[[True] * 4 + [False]]]))
     [targets] = block.steps(torch.tensor([0]))
     return Loss([config], stage, truth.continuous)(out, targets).item()

@@ -11,8 +11,8 @@ from cbmtune.cbm.evaluation.metrics import METRICS
 from cbmtune.cbm.fusion import Lstm, Mean
 from cbmtune.cbm.training import features
 from cbmtune.cbm.training.batches import Member, epoch_order
-from cbmtune.cbm.training.early_stopping import Patience, inner_split
-from cbmtune.cbm.training.optimiser import Optimiser, Pace
+from cbmtune.cbm.training.early_stopping import EarlyStopping, inner_split
+from cbmtune.cbm.training.optimiser import Optimiser, ParamGroup
 
 HELD_OUT = np.arange(500, 600)
 KINDS = [
@@ -170,7 +170,7 @@ def test_fusions_equal_the_plain_ones():
 def test_the_optimiser_is_torchs_for_each_member(kind, theirs):
     stacked = torch.randn(2, 5, requires_grad=True)
     apart = [row.detach().clone().requires_grad_() for row in stacked]
-    paces = [Pace(0.1, 0.0, 0, 4), Pace(0.01, 0.3, 0, 2)]
+    paces = [ParamGroup(0.1, 0.0, 0, 4), ParamGroup(0.01, 0.3, 0, 2)]
     ours = Optimiser([stacked], kind)
     ours.begin(paces, 0)
     for step in range(4):
@@ -229,12 +229,12 @@ def test_an_epoch_never_waits_for_the_gpu(stack_of, configure, kind):
 
 
 def test_reading_ahead_keeps_the_order():
-    streaming = features.Feed(np.zeros((1, 1)), np.arange(2), torch.device("meta"))
+    streaming = features.FeatureLoader(np.zeros((1, 1)), np.arange(2), torch.device("meta"))
     assert list(streaming.ahead(range(1, 6))) == [1, 2, 3, 4, 5]
 
 
 def test_a_plateau_cuts_the_rate_and_patience_runs_out_for_good():
-    patience, factors = Patience(2, plateau=2, patience=3), []
+    patience, factors = EarlyStopping(2, plateau=2, patience=3), []
     for epoch, loss in enumerate([5.0, 4, 4, 4, 4, 1]):
         patience.note(torch.tensor([loss, -epoch]))
         factors.append(patience.factors())

@@ -51,14 +51,14 @@ def test_an_ensemble_is_the_runs_fold_models_on_one_frozen_encoder(
     model, dataset, views = cbmtune.Model.load(str(tmp_path / "model")), open_dataset(data), []
     frozen = Encoder.frozen
     monkeypatch.setattr(Encoder, "frozen", lambda e, p: views.append(len(p)) or frozen(e, p))
-    panel = model.look(dataset.pixels(8), dataset.offsets)
+    panel = model.encode(dataset.pixels(8), dataset.offsets)
     assert sum(views) == 48
-    each = np.stack([member.decide().classes for member in panel.members])
+    each = np.stack([member.predict().classes for member in panel.members])
     for row in pq.read_table(local.out / "predictions.parquet").to_pylist():
         own = each[row["fold"], list(dataset.ids).index(row["id"]), 1]
         assert own == pytest.approx(row["p_yes"], abs=1e-4)
     mean = model.card.decision.calibration(each).mean(0)
-    np.testing.assert_allclose(panel.decide().classes, mean, atol=1e-6)
+    np.testing.assert_allclose(panel.predict().classes, mean, atol=1e-6)
 
     no, yes = (cbmtune.predict(model, [tmp_path / "=47.png"], {"bright": v}) for v in ("no", "yes"))
     assert no.probabilities["yes"] < yes.probabilities["yes"]

@@ -70,7 +70,8 @@ def test_help_and_status_import_nothing_heavy():
 
 
 def test_the_driver_needs_no_torch():
-    program = "import sys, cbmtune.tuning.api.sweep, cbmtune.tuning.execution.runner; print('torch' in sys.modules)"
+    modules = "cbmtune.tuning.api.sweep, cbmtune.tuning.execution.runner"
+    program = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
 

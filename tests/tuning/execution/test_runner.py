@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import cbmtune
-from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 
 ROOT = Path(__file__).parents[3]
@@ -111,7 +111,7 @@ def test_killed_actors_and_a_killed_driver_lose_and_repeat_nothing(local, tmp_pa
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
 
     local(LONG_SPACE | {"batch": 16}, **LONG)
-    calm, killed = (read_standings(read_run(run)).fits for run in (local.out, out))
+    calm, killed = (read_leaderboard(read_run(run)).fits for run in (local.out, out))
     assert calm.keys() == killed.keys()
     for key, fit in calm.items():
         assert killed[key].objective == pytest.approx(fit.objective, abs=1e-6)

@@ -14,7 +14,7 @@ import pytest
 import cbmtune
 from cbmtune.cluster.runtime import node
 from cbmtune.cluster.storage.uris import open_store
-from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 
 HERE = Path(__file__).parent
@@ -76,7 +76,7 @@ class Driver(subprocess.Popen):
         return self.output
 
 
-class Grid:
+class GridSampler:
     STEPS = STEPS
 
     def __init__(self, folder, data, out, stack, local):
@@ -133,7 +133,7 @@ class Grid:
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("PACE")
             self.local(**SPEC | {"checkpoint_seconds": 600}, data=self.data)
-        calm, own = (read_standings(read_run(run)).fits for run in (self.local.out, self.out))
+        calm, own = (read_leaderboard(read_run(run)).fits for run in (self.local.out, self.out))
         assert calm.keys() == own.keys() and len(own) == 6
         for key, fit in calm.items():
             assert own[key].losses == pytest.approx(fit.losses, abs=1e-5)
@@ -150,7 +150,7 @@ def grid(tmp_path, make_data, s3_uri, local, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{HERE}")
     monkeypatch.setenv("PACE", str(tmp_path))
     with ExitStack() as stack:
-        yield Grid(tmp_path, f"{s3_uri}/data", f"{s3_uri}/run", stack, local)
+        yield GridSampler(tmp_path, f"{s3_uri}/data", f"{s3_uri}/run", stack, local)
 
 
 @pytest.fixture

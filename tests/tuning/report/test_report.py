@@ -23,7 +23,7 @@ from cbmtune.tuning.outputs.tensorboard import write_columns
 from cbmtune.tuning.report.sections.compute import epochs_spent
 from cbmtune.tuning.report.sections.history import importance
 from cbmtune.tuning.report.sections.predictions import roc_and_precision
-from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 
 SECTIONS = [
@@ -184,7 +184,7 @@ def test_the_driver_can_write_the_report_without_torch(local, make_data):
     (local.out / "interventions.json").unlink()
     code = (
         "import sys; from cbmtune.tuning.report import *; run = read_run(sys.argv[1]);"
-        "write_report(read_standings(run), run.dataset());"
+        "write_report(read_leaderboard(run), run.dataset());"
         "sys.exit(' '.join({'torch', 'sklearn', 'plotly.graph_objs'} & set(sys.modules)) or None)"
     )
     subprocess.run([sys.executable, "-c", code, local.out], check=True)
@@ -270,7 +270,7 @@ def test_shared_stages_are_counted_once_and_hparams_has_its_columns(local, make_
     space = {"model": "mvcbm", "training": ["sequential", "joint"], "concept_epochs": 3}
     local(space | {"lr": [0.01, 0.02], "alpha": [1.0, 2.0]}, data=make_data(), sampler="grid")
     run = read_run(local.out)
-    assert list(epochs_spent(read_standings(run)).values()) == [3 * (6 * 4 + 3), 0, 3 * 3]
+    assert list(epochs_spent(read_leaderboard(run)).values()) == [3 * (6 * 4 + 3), 0, 3 * 3]
 
     write_columns(run)
     (events := EventAccumulator(str(local.out / "tensorboard"))).Reload()

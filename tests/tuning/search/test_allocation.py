@@ -1,6 +1,6 @@
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.tuning.search.allocation import Allocation
-from cbmtune.tuning.search.tasks import Share
+from cbmtune.tuning.search.tasks import TrialResources
 from cbmtune.tuning.spec.sweep_spec import Resources
 
 CPUS, GPUS = Cluster(16, 0, 1, True), Cluster(32, 4, 1, False)
@@ -11,24 +11,24 @@ def filled(allocation, cluster):
 
 
 def test_cores_go_to_trials_first_and_then_to_threads():
-    assert filled(Allocation(Resources(), 100), CPUS) == (16, Share(1, 0))
-    assert filled(Allocation(Resources(), 4), CPUS) == (4, Share(4, 0))
-    assert filled(Allocation(Resources(slots=2), 100), CPUS) == (2, Share(8, 0))
+    assert filled(Allocation(Resources(), 100), CPUS) == (16, TrialResources(1, 0))
+    assert filled(Allocation(Resources(), 4), CPUS) == (4, TrialResources(4, 0))
+    assert filled(Allocation(Resources(slots=2), 100), CPUS) == (2, TrialResources(8, 0))
 
 
 def test_gpus_are_shared_by_measured_memory():
     allocation = Allocation(Resources(), 100)
-    assert filled(allocation, GPUS) == (4, Share(1, 1))
+    assert filled(allocation, GPUS) == (4, TrialResources(1, 1))
     allocation.measured(0.05, GPUS, 100)
-    assert filled(allocation, GPUS) == (16, Share(1, 0.25))
+    assert filled(allocation, GPUS) == (16, TrialResources(1, 0.25))
     allocation.measured(0.3, GPUS, 100)
-    assert filled(allocation, GPUS) == (8, Share(1, 0.5))
+    assert filled(allocation, GPUS) == (8, TrialResources(1, 0.5))
 
 
 def test_few_trials_spread_before_they_share():
     allocation = Allocation(Resources(), 7)
     allocation.measured(0.01, GPUS, 7)
-    assert filled(allocation, GPUS) == (4, Share(1, 1))
+    assert filled(allocation, GPUS) == (4, TrialResources(1, 1))
 
 
 def test_a_given_share_holds_until_memory_runs_out():

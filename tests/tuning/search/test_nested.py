@@ -5,7 +5,7 @@ import pytest
 
 import cbmtune
 from cbmtune.cbm.encoders.encoder import Encoder
-from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state.run import read_run
 
@@ -20,9 +20,9 @@ def test_each_outer_fold_scores_the_winner_of_a_search_without_it(local, tmp_pat
         split = read_run(local.out / f"nested/{fold}").read_split()
         for inner, validation in enumerate(split.validation):
             assert sorted([*held, *validation, *split.training(inner)]) == list(range(600))
-        [winner, *_] = read_standings(read_run(local.out / f"nested/{fold}")).leaders
+        [winner, *_] = read_leaderboard(read_run(local.out / f"nested/{fold}")).leaders
         [refit] = (local.out / f"nested/{fold}").glob("refit-*")
-        [again] = read_standings(read_run(refit)).leaders
+        [again] = read_leaderboard(read_run(refit)).leaders
         assert (again.proposal.id, again.epoch) == (winner.proposal.id, winner.epoch)
         assert read_run(refit).read_folds()[0].tolist() == held.tolist()
         assert nested.folds[fold] == again.scores("auroc")[0]
@@ -35,7 +35,7 @@ def test_each_outer_fold_scores_the_winner_of_a_search_without_it(local, tmp_pat
 def test_an_inner_search_learns_nothing_from_its_outer_fold(local, tmp_path, monkeypatch):
     def inner_scores(out):
         local({"lr": [1e-3, 1e-2], "standardise": True}, sampler="grid", nested=True, out=str(out))
-        return [s.objective for s in read_standings(read_run(out / "nested/0")).leaders]
+        return [s.objective for s in read_leaderboard(read_run(out / "nested/0")).leaders]
 
     before, plain = inner_scores(tmp_path / "one"), Spec(data="builtin:digits").dataset()
     concepts = plain.concepts.copy()

@@ -15,8 +15,8 @@ from cbmtune.cbm.evaluation.scoring import Scorer
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.tuning.outputs import publisher
-from cbmtune.tuning.search.scheduler import read_standings
-from cbmtune.tuning.search.tasks import Outcome, Share
+from cbmtune.tuning.search.scheduler import read_leaderboard
+from cbmtune.tuning.search.tasks import Outcome, TrialResources
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.ledger import unpack
 from cbmtune.tuning.state.run import read_run
@@ -52,14 +52,14 @@ def test_raw_is_the_fold_mean_of_the_predictions(local):
     assert [event.step for event in winner.Scalars("training/loss")] == [1, 2, 3, 4]
     assert winner.Scalars("best/auroc")[0].value == pytest.approx(summary["raw"])
 
-    leaders = read_standings(read_run(local.out)).leaders
+    leaders = read_leaderboard(read_run(local.out)).leaders
     wanted = {artifacts.weights_name(key, s.epoch) for s in leaders for key in s.keys}
     assert {f"leaders/{path.name}" for path in (local.out / "leaders").iterdir()} == wanted
 
 
 def test_the_epoch_is_chosen_on_the_fold_mean(local):
     local({"epochs": [10, 20, 30, 40], "lr": 0.05}, sampler="grid")
-    [standing] = read_standings(read_run(local.out)).leaders
+    [standing] = read_leaderboard(read_run(local.out)).leaders
     curves = np.array([fit.objective for fit in standing.fits])
     assert cbmtune.best(local.out).settings["epochs"] == 10 * (1 + curves.mean(0).argmax())
     assert standing.objective == pytest.approx(curves.mean(0).max())
@@ -228,7 +228,9 @@ def test_out_of_memory_retries_with_a_larger_share_and_the_same_batch(local):
 
     def execute(task):
         fits = task.share.gpus >= 0.5 and task.orders[0].config.batch == 128
-        return run_task(replace(task, share=Share())) if fits else Outcome(out_of_memory=True)
+        return (
+            run_task(replace(task, share=TrialResources())) if fits else Outcome(out_of_memory=True)
+        )
 
     local.execute = execute
     found = local({"batch": [128, 256]}, sampler="grid", resources={"gpus": 0.25, "slots": 1})
@@ -253,7 +255,7 @@ def test_pruning_stops_the_hopeless_and_they_never_rank(local, tmp_path, monkeyp
     assert statuses(found) == ["complete", "complete", "pruned", "pruned", "pruned"]
     assert [row["rank"] for row in found.leaderboard] == ["1", "2", "", "", ""]
     assert found.summary.raw == whole.summary.raw
-    fits = read_standings(read_run(local.out)).fits.values()
+    fits = read_leaderboard(read_run(local.out)).fits.values()
     assert sum(len(fit.losses) for fit in fits) <= (2 * 3 + 3) * 8
     assert [np.isfinite(fold.metric.value).sum() for fold in offered] == (
         [7, 7, 7] if finetune == "none" else [10, 4, 4]
@@ -268,7 +270,7 @@ def test_at_a_single_epoch_count_folds_race_in_stacks_and_no_fit_is_cut_short(lo
     found = local(space, sampler="grid", prune=True, resources={"slots": 1, "cpus": 1, "stack": 3})
     assert found.summary.raw == pytest.approx(whole.summary.raw, abs=1e-3)
     assert [row["folds"] for row in found.leaderboard] == ["3", "3", "1", "1"]
-    assert {len(fit.losses) for fit in read_standings(read_run(local.out)).fits.values()} == {16}
+    assert {len(fit.losses) for fit in read_leaderboard(read_run(local.out)).fits.values()} == {16}
     assert [order.fold for order in local.tasks[0].orders] == [0, 0, 0, 1, 2]
 
 

@@ -7,7 +7,7 @@ from PIL import Image
 import cbmtune
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import BUILTIN, open_dataset
-from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.spec.defaults import defaults_for
 from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state import artifacts
@@ -56,18 +56,20 @@ def test_a_finalist_out_of_time_counts_and_then_goes_on(local, tmp_path, monkeyp
     space, spec = {"model": "coop", "epochs": 4, "batch": 256}, {"trials": 2, "finalists": 1}
     spec |= {"resources": {"cpus": 1}}
     local(space, **spec, out=str(tmp_path / "whole"))
-    [whole] = (s for s in read_standings(read_run(tmp_path / "whole")).leaders if s.config.average)
-    end_epoch = fit_loop.Fitting._end_epoch
+    [whole] = (
+        s for s in read_leaderboard(read_run(tmp_path / "whole")).leaders if s.config.average
+    )
+    end_epoch = fit_loop.FitLoop._end_epoch
 
     def hurried(self):
-        if self.settles and self.stack.epoch == 2:
+        if self.time_limited and self.stack.epoch == 2:
             self.deadline = 0
         end_epoch(self)
 
     with monkeypatch.context() as patch:
-        patch.setattr(fit_loop.Fitting, "_end_epoch", hurried)
+        patch.setattr(fit_loop.FitLoop, "_end_epoch", hurried)
         assert local(space, **spec).summary.state == "out of time"
-    [stopped] = (s for s in read_standings(read_run(local.out)).leaders if s.config.average)
+    [stopped] = (s for s in read_leaderboard(read_run(local.out)).leaders if s.config.average)
     assert stopped.scored == (1, 2)
     assert all((local.out / name).exists() for name in artifacts.weight_names(stopped, 0))
     frozen = next(row for row in cbmtune.status(local.out).leaderboard if row["finetune"] == "none")
@@ -75,7 +77,7 @@ def test_a_finalist_out_of_time_counts_and_then_goes_on(local, tmp_path, monkeyp
 
     assert local(space, **spec).summary.state == "finished"
     assert len(local.tasks) == 3
-    [resumed] = (s for s in read_standings(read_run(local.out)).leaders if s.config.average)
+    [resumed] = (s for s in read_leaderboard(read_run(local.out)).leaders if s.config.average)
     assert resumed.objectives(4) == pytest.approx(whole.objectives(4), abs=1e-6)
     assert not list((local.out / "checkpoints").iterdir())
 

@@ -7,7 +7,7 @@ from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report.blocks import Block, Cell, Number, Section, Table, Text, share
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import duration
-from cbmtune.tuning.state.leaderboard import Standings
+from cbmtune.tuning.state.leaderboard import Leaderboard
 
 
 def failures(source: Source) -> Section:
@@ -25,19 +25,19 @@ def failures(source: Source) -> Section:
     return Section("failures", "Failures", [told, Table("failures", caption, rows)])
 
 
-def epochs_spent(standings: Standings) -> dict[str, int]:
+def epochs_spent(leaderboard: Leaderboard) -> dict[str, int]:
     """Where the epochs went that each scored configuration would take if it were trained alone."""
     epochs: defaultdict[str, int] = defaultdict(int)
     stages: dict[str, int] = {}
-    for standing in standings.all.values():
+    for standing in leaderboard.all.values():
         if standing.status in ("complete", "pruned") and not standing.config.recipe.solver:
             run = sum(len(fit.losses) for fit in standing.fits)
             epochs["trained"] += run
             epochs["pruning"] += len(standing.keys) * standing.listed[-1] - run
             for key in standing.below:
-                own, ran = standing.config.concept_epochs, key in standings.fits
+                own, ran = standing.config.concept_epochs, key in leaderboard.fits
                 epochs["sharing" if ran else "pruning"] += own
-                stages[key] = len(standings.fits[key].losses) if ran else 0
+                stages[key] = len(leaderboard.fits[key].losses) if ran else 0
     shared = sum(stages.values())
     return {
         "trained": epochs["trained"] + shared,
@@ -51,13 +51,13 @@ def compute(source: Source) -> Section:
 
 
 def _compute(source: Source) -> Iterator[Block]:
-    fits, wall = source.standings.fits.values(), source.summary.seconds
+    fits, wall = source.leaderboard.fits.values(), source.summary.seconds
     yield Text(
         (f"The run has taken {duration(wall)}. " if wall else "")
         + f"Its {counted(len(fits), 'fit')} trained for {duration(sum(f.seconds for f in fits))}, "
         "summed over the workers. A fit is one stage of one configuration on one fold."
     )
-    epochs = epochs_spent(source.standings)
+    epochs = epochs_spent(source.leaderboard)
     if total := sum(epochs.values()):
         rows: list[dict[str, Cell]] = [
             {

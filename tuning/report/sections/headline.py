@@ -13,7 +13,7 @@ from cbmtune.tuning.report.blocks import Block, Figure, Figures, Points, Section
 from cbmtune.tuning.report.sections import interventions
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import capital, metric_name
-from cbmtune.tuning.state.leaderboard import Standing
+from cbmtune.tuning.state.leaderboard import TrialResult
 
 _MEANINGS = {
     "auroc": "Given one subject {one} and one without, the model gives the first the higher "
@@ -37,14 +37,14 @@ def section(source: Source) -> Section:
 
 
 def _without_winner(source: Source) -> Iterator[Block]:
-    standings, metric = source.standings, source.summary.metric
+    leaderboard, metric = source.leaderboard, source.summary.metric
     complete = [s for s in source.ranked if s.status == "complete"]
     if source.summary.state != "finished":
         yield Text("There is no answer yet", style="headline")
         why = "No concept model has been scored on all its folds."
     else:
         yield Text("This run has no winner", style="headline")
-        failed = counted(standings.count("failed"), "configuration")
+        failed = counted(leaderboard.count("failed"), "configuration")
         why = "Only reference models are complete, and those cannot win."
         why = why if complete else f"{failed} failed. The causes are under Failures."
     yield Text(why, style="lead")
@@ -55,7 +55,7 @@ def _without_winner(source: Source) -> Iterator[Block]:
         )
 
 
-def _with_winner(source: Source, winner: Standing) -> Iterator[Block]:
+def _with_winner(source: Source, winner: TrialResult) -> Iterator[Block]:
     summary, goal = source.summary, GOALS[source.summary.metric]
     name, raw = metric_name(summary.metric), float(winner.scores(summary.metric).mean())
     named = f"{'an' if name[0] in 'aAi' else 'a'} {name}"
@@ -143,7 +143,7 @@ def _scale(source: Source, raw: float, guess: float | None) -> Figures:
     return Figures([Figure("", data, layout, 90 + 44 * len(data))])
 
 
-def _points(source: Source, winner: Standing, raw: float) -> Iterator[tuple[str, str]]:
+def _points(source: Source, winner: TrialResult, raw: float) -> Iterator[tuple[str, str]]:
     summary, metric, count = source.summary, source.summary.metric, len(source.tried)
     findings = counted(len(source.dataset.schema.concepts), "finding") if source.dataset else ""
     outlines = " and their masks' outlines" * winner.config.silhouette

@@ -12,7 +12,7 @@ from cbmtune.tuning.report.blocks import NO_WINNER, Block, Figure, Figures, Sect
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import metric_name, setting_name, value_text
 from cbmtune.tuning.spec.space import Range
-from cbmtune.tuning.state.leaderboard import Standing
+from cbmtune.tuning.state.leaderboard import TrialResult
 
 _FEWEST = 8
 """Configurations with a setting, below which its importance is not estimated."""
@@ -28,12 +28,12 @@ def objective_text(source: Source) -> str:
     )
 
 
-def tip(standing: Standing) -> str:
+def tip(standing: TrialResult) -> str:
     return f"{standing.name} {standing.proposal.id}: objective {standing.objective:.3f}"
 
 
 def _marks(
-    source: Source, own: Sequence[Standing], x: Sequence[Value], name: str, colour: str
+    source: Source, own: Sequence[TrialResult], x: Sequence[Value], name: str, colour: str
 ) -> plots.Json:
     shapes = ["star" if s is source.winner else "circle" if s.ranks else "circle-open" for s in own]
     sizes = [15 if s is source.winner else 8 for s in own]
@@ -131,7 +131,7 @@ def _settings(source: Source) -> Iterator[Block]:
     yield Figures(slices, f"The objective against each setting. {_KEY}", across=3)
 
 
-def _slice(source: Source, name: str, own: list[Standing], values: list[Value]) -> Figure:
+def _slice(source: Source, name: str, own: list[TrialResult], values: list[Value]) -> Figure:
     dimension = source.searched.dimensions[name]
     if isinstance(dimension, Range):
         across = plots.axis(tickformat="~g")

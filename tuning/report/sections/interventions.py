@@ -21,7 +21,7 @@ from cbmtune.tuning.report.blocks import (
 )
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import metric_name
-from cbmtune.tuning.search.scheduler import read_standings
+from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.state.summary import INTERVENTIONS, Curves, FiledCurves
 
 _ORDERS = {
@@ -55,7 +55,7 @@ def with_curves(source: Source, trust: bool) -> Source:
         curves = interventions(run.store.uri, trust=trust)
     except UserError as error:
         return replace(source, trouble=str(error))
-    if [leader.proposal.id for leader in read_standings(run).leaders[:1]] != [id_]:
+    if [leader.proposal.id for leader in read_leaderboard(run).leaders[:1]] != [id_]:
         return replace(source, trouble="Another configuration took the lead meanwhile.")
     filed = FiledCurves(id=id_, curves=curves)
     with suppress(StorageError):

@@ -23,7 +23,7 @@ from cbmtune.tuning.report.blocks import (
 from cbmtune.tuning.report.sections.history import objective_text, tip
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import listing, metric_name, p_text, signed_text
-from cbmtune.tuning.state.leaderboard import Standing
+from cbmtune.tuning.state.leaderboard import TrialResult
 from cbmtune.tuning.state.summary import Comparison
 
 
@@ -69,18 +69,18 @@ def _leaderboard(source: Source) -> Iterator[Block]:
     yield Table("leaderboard", caption, rows, shown=10, marked=0 if source.winner else None)
 
 
-def _scores(standing: Standing, names: tuple[str, ...]) -> dict[str, Cell]:
+def _scores(standing: TrialResult, names: tuple[str, ...]) -> dict[str, Cell]:
     known = standing.fits[0].scores
     return {metric_name(n): spread(standing.scores(n)) if n in known else None for n in names}
 
 
 def _front(source: Source) -> Iterator[Block]:
     names, everyone = source.summary.objectives, [s for s in source.ranked if s.ranks]
-    front = [source.standings.all[id_] for id_ in source.summary.front]
+    front = [source.leaderboard.all[id_] for id_ in source.summary.front]
     if len(names) < 2 or not front:
         return
 
-    def values(own: list[Standing], name: str) -> list[float]:
+    def values(own: list[TrialResult], name: str) -> list[float]:
         return [float(standing.scores(name).mean()) for standing in own]
 
     groups = (("others", plots.GREY, everyone, 7), ("on the front", plots.BLUE, front, 11))
@@ -171,7 +171,7 @@ def _test(each: Comparison) -> dict[str, Cell]:
 
 
 def _all_metrics(source: Source) -> Iterator[Block]:
-    best: dict[str, Standing] = {}
+    best: dict[str, TrialResult] = {}
     for standing in source.ranked:
         if standing.status == "complete":
             best.setdefault(standing.name, standing)

@@ -9,7 +9,7 @@ from cbmtune.tuning.report import plots
 from cbmtune.tuning.report.blocks import NO_WINNER, Figure, Figures, Section, Text
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import metric_name
-from cbmtune.tuning.state.leaderboard import Standing
+from cbmtune.tuning.state.leaderboard import TrialResult
 from cbmtune.tuning.state.ledger import Fit
 
 _TITLE = "Learning curves"
@@ -22,7 +22,7 @@ def section(source: Source) -> Section:
         why = Text("The winner is solved in one step, so it has no such curve.", style="note")
         return Section("learning", _TITLE, [why])
     figures = [_validation(winner, source.summary.metric)]
-    below = [fit for key in winner.below if (fit := source.standings.fits.get(key))]
+    below = [fit for key in winner.below if (fit := source.leaderboard.fits.get(key))]
     if below:
         figures.append(_loss("Training loss, concept stage", below, winner.config.concept_epochs))
     elif CONCEPT_AUROC in winner.fits[0].scores:
@@ -37,7 +37,7 @@ def section(source: Source) -> Section:
     return Section("learning", _TITLE, [Figures(figures, caption, len(figures))])
 
 
-def _validation(winner: Standing, metric: str) -> Figure:
+def _validation(winner: TrialResult, metric: str) -> Figure:
     folds = np.array([winner.scores(metric, epoch) for epoch in winner.scored]).T
     data = plots.banded(winner.scored, folds, "fold mean", plots.BLUE)
     return _figure(f"Validation {metric_name(metric)}", data, winner.epoch)

@@ -87,8 +87,8 @@ def _folds(source: Source) -> Iterator[str]:
 
 
 def _search(source: Source) -> Iterator[str]:
-    spec, standings = source.run.spec, source.standings
-    tally = listing(f"{n:,} {status}" for status in STATUSES if (n := standings.count(status)))
+    spec, leaderboard = source.run.spec, source.leaderboard
+    tally = listing(f"{n:,} {status}" for status in STATUSES if (n := leaderboard.count(status)))
     references = sum(not s.config.recipe.competes for s in source.ranked)
     yield (
         f"We tried {counted(len(source.ranked), 'configuration')} ({tally or 'none'}) with "
@@ -105,7 +105,7 @@ def _search(source: Source) -> Iterator[str]:
     if searched := source.searched.dimensions:
         covered = listing(f"{name} ({_dimension(each)})" for name, each in searched.items())
         yield f"The search covered {covered}."
-    if standings.count("pruned"):
+    if leaderboard.count("pruned"):
         yield "Pruning stopped configurations that trailed in their first epochs or folds."
     if source.summary.state != "finished":
         yield "The search had not finished."
