@@ -180,6 +180,14 @@ class Config(BaseModel):
         names = _TARGET_SHAPE if stage == "target" else settings.keys() - _PER_MEMBER
         return digest([stage, {name: settings.get(name) for name in names}])
 
+    def feature_settings(self) -> dict[str, Value]:
+        """The settings that cached features depend on, besides the encoder's weights."""
+        return self.model_dump(include=_FEATURE_SETTINGS)
+
+    def encoder_config(self) -> "Config":
+        """This configuration with only its encoder's settings, and defaults for the rest."""
+        return Config(encoder=self.encoder, batchnorm=self.batchnorm, **self.feature_settings())  # type: ignore[arg-type]
+
     def rate(self, stage: Stage, epoch: int) -> float:
         """The learning rate in an epoch, counted from 0."""
         start = self.concept_lr if stage == "concepts" else self.lr
@@ -197,6 +205,7 @@ _PER_MEMBER = {
     *("alpha", "beta", "gamma", "lambda", "dropout"),
     *("lr", "concept_lr", "weight_decay", "halve_every", "svm_c", "sparsity"),
 }
+_FEATURE_SETTINGS = {"finetune", "size", "zoom", "silhouette", "mirror", "augment"}
 _OPTIONAL = frozenset().union(*(recipe.reads for recipe in MODELS.values()))
 
 

@@ -28,8 +28,6 @@ _PATIENCE = 5.0
 """Seconds that it takes to load an encoder, in which another process may finish the features."""
 _MOST_ENCODERS = 8
 """With an encoder per view, later views share the last."""
-_FEATURE_SETTINGS = ("finetune", "size", "zoom", "silhouette", "mirror", "augment")
-_ENCODER_SETTINGS = ("encoder", "batchnorm", *_FEATURE_SETTINGS)
 
 T = TypeVar("T")
 
@@ -135,14 +133,14 @@ class FeatureCache:
     def encoder(self, config: Config, pretrained: Pretrained) -> Encoders:
         """Encoders at their starting weights, for the caller to train."""
         most = int(np.diff(self.dataset.offsets).max()) if config.encoders == "per-view" else 1
-        start = self._encoder(_encoding(config), pretrained)
+        start = self._encoder(config.encoder_config(), pretrained)
         return Encoders(start, min(most, _MOST_ENCODERS), config.branches)
 
     def feed(self, config: Config, pretrained: Pretrained) -> FeatureLoader:
         pooled = (
             config.finetune == "none" and config.fusion == "mean" and not config.recipe.per_view
         )
-        return self._feed(_encoding(config), pretrained, pooled).for_fusion(config.fusion)
+        return self._feed(config.encoder_config(), pretrained, pooled).for_fusion(config.fusion)
 
     def _create_encoder(self, config: Config, pretrained: Pretrained) -> Encoder:
         return Encoder(config, pretrained, self.precision).place(self.device)
@@ -180,12 +178,7 @@ class FeatureCache:
             return torch.cat(done).cpu().numpy()
 
         key = [ENGINE, self.dataset.fingerprint, pretrained.architecture, pretrained.digest]
-        key += [self.precision, *(getattr(config, name) for name in _FEATURE_SETTINGS)]
+        key += [self.precision, config.feature_settings()]
         return cached_rows(
             f"features-{digest(key)}", views * (1 + draws), fill, 2 * at_once, _PATIENCE
         )
-
-
-def _encoding(config: Config) -> Config:
-    """A configuration with only the settings that its encoder reads."""
-    return Config.model_validate({name: getattr(config, name) for name in _ENCODER_SETTINGS})
