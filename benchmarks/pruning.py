@@ -17,7 +17,7 @@ from workloads import WORKLOADS, recipe
 import cbmtune
 from cbmtune.cluster.runtime.connect import connect
 from cbmtune.tuning.search.pruners import HALVING, RACING, Halving, Racing, score_at
-from cbmtune.tuning.search.scheduler import read_leaderboard
+from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 
 EPOCHS = [2, 3, 4, 5, 10, 15, 20, 25, 30, 35, 40]

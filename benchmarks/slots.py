@@ -51,14 +51,14 @@ def sleeper(log: Path, seconds: float) -> type[CbmTrial]:
 
     class Sleeper(CbmTrial):
         def work(self, task: Task) -> Outcome:
-            [order], began = task.orders, time.time()
-            random = np.random.default_rng(int(order.key, 16))
+            [request], began = task.requests, time.time()
+            random = np.random.default_rng(int(request.key, 16))
             time.sleep(seconds * random.uniform(0.5, 1.5))
             scores = tuple(random.uniform(0.6, 0.9, len(task.epochs)))
             fit = Fit(
-                key=order.key,
+                key=request.key,
                 stage=task.stage,
-                fold=order.fold,
+                fold=request.fold,
                 epochs=task.epochs,
                 objective=scores,
                 scores=dict.fromkeys(SCORES, scores),

@@ -21,8 +21,8 @@ from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import BUILTIN, Dataset, open_dataset
 from cbmtune.tuning.api.preflight import check
 from cbmtune.tuning.outputs.publisher import Publisher
-from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.spec.sweep_spec import Spec
+from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal
 from cbmtune.tuning.state.run import read_run
 

@@ -46,7 +46,9 @@ class Local:
         return cbmtune.sweep(base | spec, space=SMALL | dict(space))
 
     def fits(self, stage):
-        return [order.key for task in self.tasks if task.stage == stage for order in task.orders]
+        return [
+            request.key for task in self.tasks if task.stage == stage for request in task.requests
+        ]
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ def interventions(
     if data is None:
         run = read_run(str(source))
         origin = CrossValidatedModel.of(run, best(str(source)).id, dataset := run.dataset())
-        config = origin.standing.config
+        config = origin.result.config
         require_consent([config.model, run.pretrained(config).architecture], trust, str(source))
         folds = _out_of_fold(origin, FeatureCache(dataset, run.precision, default_device()))
     else:
@@ -60,7 +60,7 @@ def interventions(
 def store_curves(origin: CrossValidatedModel, inputs: FeatureCache) -> None:
     """Keep a configuration's curves in its run, for the report."""
     curves = _curves(origin.dataset, _out_of_fold(origin, inputs), "auroc", 0.0, (1, 1, 1))
-    FiledCurves(id=origin.standing.proposal.id, curves=curves).save(origin.run.store)
+    FiledCurves(id=origin.result.proposal.id, curves=curves).save(origin.run.store)
 
 
 def _curves(

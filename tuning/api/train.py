@@ -148,7 +148,7 @@ def _ensemble(
         raise UserError(f"The folds were trained with seed {run.spec.seed}. Leave out seed={seed}.")
     if not origin.has_weights:
         raise UserError(
-            f"{run.spec.out} has no fold weights of {origin.standing.proposal.id}: a run keeps "
+            f"{run.spec.out} has no fold weights of {origin.result.proposal.id}: a run keeps "
             f"those of its {LEADERS} best concept models. Choose one, or leave out --ensemble."
         )
     inputs = FeatureCache(origin.dataset, run.precision, default_device())

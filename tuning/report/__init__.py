@@ -13,8 +13,7 @@ from cbmtune.tuning.report.blocks import Table
 from cbmtune.tuning.report.rendering import render, sections_of
 from cbmtune.tuning.report.sections import interventions as intervention_section
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.search.scheduler import read_leaderboard
-from cbmtune.tuning.state.leaderboard import Leaderboard
+from cbmtune.tuning.state.leaderboard import Leaderboard, read_leaderboard
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.state.summary import SUMMARY, read_summary
 

@@ -14,7 +14,7 @@ _ENDED = 0.75
 class FollowUps:
     def __init__(self, leaderboard: Leaderboard) -> None:
         self.leaderboard, run = leaderboard, leaderboard.run
-        models = {standing.config.model for standing in leaderboard.all.values()}
+        models = {result.config.model for result in leaderboard.all.values()}
         self.finalists = [] if any(s.finalist for s in leaderboard.all.values()) else run.finalists
         self.references = [changes for changes in run.references if changes["model"] not in models]
 
@@ -41,7 +41,7 @@ class FollowUps:
         return list({config_id(config): config for config in configs}.values())
 
 
-def _settings(standing: TrialResult) -> Settings:
+def _settings(result: TrialResult) -> Settings:
     """With the rate of the stage that read the images."""
-    config = standing.config
+    config = result.config
     return config.settings() | {"lr": config.rate(config.stages[0], 0)}

@@ -40,7 +40,7 @@ def named_points(spaces: Mapping[str, Space]) -> dict[str, tuple[str, Config]]:
 
 class GridSampler:
     def __init__(self, spaces: Mapping[str, Space], earlier: Iterable[TrialResult]) -> None:
-        points, known = named_points(spaces), {standing.proposal.id for standing in earlier}
+        points, known = named_points(spaces), {result.proposal.id for result in earlier}
         self.budget = len(points)
         self._waiting = deque(point for id_, point in points.items() if id_ not in known)
 
@@ -55,5 +55,5 @@ class GridSampler:
     def stop_sampling(self) -> None:
         """A grid leaves nothing out."""
 
-    def tell(self, standing: TrialResult) -> None:
+    def tell(self, result: TrialResult) -> None:
         """A grid learns nothing from results."""

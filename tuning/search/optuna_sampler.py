@@ -49,9 +49,9 @@ class OptunaSampler:
         self.study = optuna.create_study(directions=directions, sampler=sampler)
         self._trials: dict[str, optuna.Trial | None] = {}
         self._tried: Counter[str] = Counter()
-        for standing in earlier:
-            self._add(standing.config)
-            self.tell(standing)
+        for result in earlier:
+            self._add(result.config)
+            self.tell(result)
         papers = [self.space.paper(point) for point in self.space.points(VARIANT)]
         self._variants = {
             paper.variant: {n: value for n, value in paper.settings().items() if n in VARIANT}
@@ -86,19 +86,19 @@ class OptunaSampler:
                 configs += filter(None, [self._ask(first.stage_settings("concepts"))])
         return [("", config) for config in configs]
 
-    def tell(self, standing: TrialResult) -> None:
+    def tell(self, result: TrialResult) -> None:
         """Report a configuration's end to the study; one that is running is left open."""
-        if (trial := self._trials.get(standing.proposal.id)) is None:
+        if (trial := self._trials.get(result.proposal.id)) is None:
             return
-        if standing.status == "complete" and not standing.config.recipe.competes:
+        if result.status == "complete" and not result.config.recipe.competes:
             self.study.tell(trial, state=TrialState.PRUNED)  # However good, it is no place to look.
-        elif standing.status == "complete":
-            scores = [sign_of(name) * standing.scores(name).mean() for name in self.aims]
-            self.study.tell(trial, scores or standing.objective)
-        elif standing.status == "pruned":
-            trial.report(standing.objective, len(standing.fits) * standing.scored[-1])
+        elif result.status == "complete":
+            scores = [sign_of(name) * result.scores(name).mean() for name in self.aims]
+            self.study.tell(trial, scores or result.objective)
+        elif result.status == "pruned":
+            trial.report(result.objective, len(result.fits) * result.scored[-1])
             self.study.tell(trial, state=TrialState.PRUNED)
-        elif standing.status == "failed":
+        elif result.status == "failed":
             self.study.tell(trial, state=TrialState.FAIL)
 
     @property

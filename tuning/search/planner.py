@@ -23,7 +23,7 @@ class _Unit:
     """Fits that are ready and are never split: a configuration's folds, or a single fit."""
 
     stage: Stage
-    orders: tuple[FitRequest, ...]
+    requests: tuple[FitRequest, ...]
     stack_key: str | None
     """None for a fit that runs alone."""
     listed: tuple[int, ...] = ()
@@ -40,24 +40,24 @@ class Planner:
         self._firsts: dict[str, str] = {}
         self._reached: defaultdict[tuple[Stage, int], dict[str, float]] = defaultdict(dict)
 
-    def note(self, standing: TrialResult) -> None:
+    def note(self, result: TrialResult) -> None:
         """Learn of a new or a changed configuration."""
-        self._firsts.setdefault(standing.config.variant, standing.proposal.id)
+        self._firsts.setdefault(result.config.variant, result.proposal.id)
         if (
-            len(standing.fits) == self.run.folds
-            and standing.config.finetune == "none"
-            and standing.config.recipe.competes
+            len(result.fits) == self.run.folds
+            and result.config.finetune == "none"
+            and result.config.recipe.competes
         ):
-            config, listed = standing.config, standing.listed
-            means = {epoch: float(standing.objectives(epoch).mean()) for epoch in standing.scored}
+            config, listed = result.config, result.listed
+            means = {epoch: float(result.objectives(epoch).mean()) for epoch in result.scored}
             for rung in means.keys() & set(HALVING.rungs(listed)):
                 score = score_at(rung, means, listed)
-                self._reached[config.stages[-1], rung][standing.proposal.id] = score
+                self._reached[config.stages[-1], rung][result.proposal.id] = score
 
-    def prunable(self, standing: TrialResult) -> bool:
+    def prunable(self, result: TrialResult) -> bool:
         """A variant's first configuration always runs to the end, and so does a reference."""
-        later = self._firsts[standing.config.variant] != standing.proposal.id
-        return self.run.spec.prunes and later and standing.config.recipe.competes
+        later = self._firsts[result.config.variant] != result.proposal.id
+        return self.run.spec.prunes and later and result.config.recipe.competes
 
     def next_task(
         self, slots: int, gpu: bool, unproposed: int, propose: Callable[[], bool]
@@ -80,25 +80,27 @@ class Planner:
             *(u for u in units[1:] if (u.stack_key, u.listed) == (first.stack_key, first.listed)),
         ][:room]
         # Neighbours of one rate share a call of the optimiser.
-        stack.sort(key=lambda unit: unit.orders[0].config.rate(first.stage, 0))
-        return self._task(first.stage, tuple(order for unit in stack for order in unit.orders))
+        stack.sort(key=lambda unit: unit.requests[0].config.rate(first.stage, 0))
+        return self._task(
+            first.stage, tuple(request for unit in stack for request in unit.requests)
+        )
 
     def finished(self, task: Task, outcome: Outcome) -> None:
-        self.running -= {order.key for order in task.orders}
+        self.running -= {request.key for request in task.requests}
         if outcome.parameters:
-            self._parameters[task.orders[0].config.stack_key(task.stage)] = outcome.parameters
+            self._parameters[task.requests[0].config.stack_key(task.stage)] = outcome.parameters
 
     def shrink(self, task: Task) -> bool:
         """Make stacks like this one half as large from now on, if they can be."""
-        owners = len({order.owner for order in task.orders})
-        self._limits[task.orders[0].config.stack_key(task.stage)] = max(1, owners // 2)
-        return owners > 1
+        configurations = len({request.config_id for request in task.requests})
+        self._limits[task.requests[0].config.stack_key(task.stage)] = max(1, configurations // 2)
+        return configurations > 1
 
     def _room(self, unit: _Unit, gpu: bool, fair: int) -> int:
         """How many units like this one make a stack."""
-        if unit.stack_key is None or unit.orders[0].config.recipe.solver:
+        if unit.stack_key is None or unit.requests[0].config.recipe.solver:
             return 1
-        room, members = self.run.spec.resources.stack, len(unit.orders)
+        room, members = self.run.spec.resources.stack, len(unit.requests)
         if room is None:
             room = _STACK_MEMBERS // members
             if unit.stage != "target":  # Until its size is measured, a kind of head runs alone.
@@ -108,70 +110,82 @@ class Planner:
 
     def _units(self) -> Iterator[_Unit]:
         taken = set(self.running)
-        for standing in islice(self.leaderboard.open.values(), _LOOK_AHEAD):
-            for unit in self._units_of(standing, taken):
-                taken.update(order.key for order in unit.orders)
+        for result in islice(self.leaderboard.open.values(), _LOOK_AHEAD):
+            for unit in self._units_of(result, taken):
+                taken.update(request.key for request in unit.requests)
                 yield unit
 
-    def _units_of(self, standing: TrialResult, taken: set[str]) -> list[_Unit]:
-        config, fits, below = standing.config, self.leaderboard.fits, standing.below
-        prunable, apart = self.prunable(standing), config.finetune != "none"
-        due = [f for f, key in enumerate(standing.keys) if key not in fits and key not in taken]
-        ready = [fold for fold in due if not below or below[fold] in fits]
-        owner = standing.proposal.id
+    def _units_of(self, result: TrialResult, taken: set[str]) -> list[_Unit]:
+        config, fits, concept_keys = result.config, self.leaderboard.fits, result.concept_keys
+        prunable, apart = self.prunable(result), config.finetune != "none"
+        due = [f for f, key in enumerate(result.keys) if key not in fits and key not in taken]
+        ready = [fold for fold in due if not concept_keys or concept_keys[fold] in fits]
+        config_id = result.proposal.id
         last = [
-            FitRequest(standing.keys[f], config, f, owner, below[f] if below else "", prunable)
+            FitRequest(
+                result.keys[f],
+                config,
+                f,
+                config_id,
+                concept_keys[f] if concept_keys else "",
+                prunable,
+            )
             for f in ready
         ]
         first = [
-            FitRequest(below[f], config, f, below[0])
+            FitRequest(concept_keys[f], config, f, concept_keys[0])
             for f in due
-            if f not in ready and below[f] not in taken
+            if f not in ready and concept_keys[f] not in taken
         ]
 
-        def together(stage: Stage, orders: list[FitRequest]) -> list[_Unit]:
+        def together(stage: Stage, requests: list[FitRequest]) -> list[_Unit]:
             return (
-                [_Unit(stage, tuple(orders), config.stack_key(stage), standing.listed)]
-                if orders
+                [_Unit(stage, tuple(requests), config.stack_key(stage), result.listed)]
+                if requests
                 else []
             )
 
         units = []
-        if below and (ready == due or (apart and prunable)):
+        if concept_keys and (ready == due or (apart and prunable)):
             units += together("target", last)
-        stage, orders = config.stages[0], first if below else last
-        races = prunable and len(standing.listed) == 1 and not (below or config.recipe.solver)
+        stage, requests = config.stages[0], first if concept_keys else last
+        races = prunable and len(result.listed) == 1 and not (concept_keys or config.recipe.solver)
         if not (apart or races):
-            return units + together(stage, orders)
-        idle = self.running.isdisjoint((*standing.keys, *below))
+            return units + together(stage, requests)
+        idle = self.running.isdisjoint((*result.keys, *concept_keys))
         key = None if apart else config.stack_key(stage)
         return units + [
-            _Unit(stage, (order,), key, standing.listed, not prunable or (idle and not place))
-            for place, order in enumerate(orders)
+            _Unit(stage, (request,), key, result.listed, not prunable or (idle and not place))
+            for place, request in enumerate(requests)
         ]
 
     def _concept_epochs(self) -> tuple[int, ...]:
         """Every count that a target stage may come to ask for, in any row."""
         rows = {
-            standing.proposal.row for standing in self.leaderboard.all.values() if standing.below
+            result.proposal.row for result in self.leaderboard.all.values() if result.concept_keys
         }
         counts = {count for row in rows for count in self.run.spaces[row].listed("concept_epochs")}
         return tuple(sorted(counts))
 
-    def _task(self, stage: Stage, orders: tuple[FitRequest, ...]) -> Task:
-        self.running |= {order.key for order in orders}
+    def _task(self, stage: Stage, requests: tuple[FitRequest, ...]) -> Task:
+        self.running |= {request.key for request in requests}
         if stage == "concepts":
-            return Task(self.run, stage, orders, self._concept_epochs())
-        listed, leaders = self.leaderboard.all[orders[0].owner].listed, self.leaderboard.leaders
-        folds = Counter(order.owner for order in orders)
-        halves = [o.config.finetune == "none" and folds[o.owner] == self.run.folds for o in orders]
-        prunes = self.run.spec.prunes and orders[0].config.recipe.competes
+            return Task(self.run, stage, requests, self._concept_epochs())
+        listed, leaders = (
+            self.leaderboard.all[requests[0].config_id].listed,
+            self.leaderboard.leaders,
+        )
+        folds = Counter(request.config_id for request in requests)
+        halves = [
+            o.config.finetune == "none" and folds[o.config_id] == self.run.folds for o in requests
+        ]
+        prunes = self.run.spec.prunes and requests[0].config.recipe.competes
         rungs = HALVING.rungs(listed) if prunes else ()
         return Task(
             self.run,
             stage,
             tuple(
-                replace(o, prunable=o.prunable and h) for o, h in zip(orders, halves, strict=True)
+                replace(o, prunable=o.prunable and h) for o, h in zip(requests, halves, strict=True)
             ),
             listed,
             {rung: tuple(self._reached[stage, rung].values()) for rung in rungs},

@@ -14,7 +14,7 @@ from cbmtune.tuning.search.optuna_sampler import OptunaSampler
 from cbmtune.tuning.search.planner import Planner
 from cbmtune.tuning.search.pruners import RACING
 from cbmtune.tuning.search.tasks import FitRequest, Outcome, Task
-from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
+from cbmtune.tuning.state.leaderboard import TrialResult, read_leaderboard
 from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal
 from cbmtune.tuning.state.run import Run
 
@@ -26,19 +26,6 @@ _FROZEN_SHARE = 0.2
 """Of the time, what sampling may take when finalists are to follow."""
 _SETTLING = 0.99
 """Finalists stop this far into the time, so that the results are out by its end."""
-
-
-def read_leaderboard(run: Run, retry: bool = False) -> Leaderboard:
-    """Rebuild the standings from the ledger. A `retry` reopens what failed or was stopped."""
-    ledger, leaderboard = Ledger(run.store), Leaderboard(run)
-    for fit in ledger.fits():
-        if retry and fit.status in ("failed", "stopped"):
-            ledger.forget(fit.key)
-        else:
-            leaderboard.enter([fit])
-    for proposal in ledger.proposals():
-        leaderboard.propose(proposal)
-    return leaderboard
 
 
 class Search:
@@ -53,8 +40,8 @@ class Search:
         self.leaderboard = read_leaderboard(run, retry=True)
         write_columns(run)
         self.planner = Planner(self.leaderboard)
-        for standing in self.leaderboard.all.values():
-            self.planner.note(standing)
+        for result in self.leaderboard.all.values():
+            self.planner.note(result)
         earlier, grid = self.leaderboard.all.values(), run.spec.sampler == "grid"
         self.sampler = GridSampler(run.spaces, earlier) if grid else OptunaSampler(self.leaderboard)
         self._number = 1 + max(
@@ -81,7 +68,7 @@ class Search:
             self.sampler.stop_sampling()
         share, slots = self.allocation.share(cluster), self.allocation.slots(cluster)
         task = self.planner.next_task(slots, share.gpus > 0, self.sampler.left, self._propose)
-        if task and self.run.is_finalist(task.orders[0].config):
+        if task and self.run.is_finalist(task.requests[0].config):
             seconds_left = min(seconds_left, self._finalists_turn(slots))
         task = task or self._interventions()
         return task and replace(task, share=share, seconds_left=seconds_left)
@@ -90,7 +77,7 @@ class Search:
         if outcome.fatal:
             raise UserError(outcome.fatal)
         self.allocation.measured(outcome.gpu_memory, cluster, self.left * self._tasks_each)
-        keys = [order.key for order in task.orders]
+        keys = [request.key for request in task.requests]
         fits = self.ledger.fits(keys)
         if outcome.out_of_memory and not (
             self.allocation.grow(task.share) or self.planner.shrink(task)
@@ -101,8 +88,8 @@ class Search:
 
     def lost(self, task: Task, cause: str) -> None:
         """The task's actor died. Its fits go on from their checkpoint, a few times."""
-        fits = self.ledger.fits(order.key for order in task.orders)
-        undone = {order.key for order in task.orders} - {fit.key for fit in fits}
+        fits = self.ledger.fits(request.key for request in task.requests)
+        undone = {request.key for request in task.requests} - {fit.key for fit in fits}
         self._lost.update(undone)
         spent = {key for key in undone if self._lost[key] >= _ATTEMPTS}
         fits += task.fail(spent, f"its actor was lost {_ATTEMPTS} times: {cause}")
@@ -115,45 +102,45 @@ class Search:
         self._intervened = True
         for winner in self.leaderboard.leaders[:1]:
             if winner.config.finetune == "none":
-                order = FitRequest(winner.keys[0], winner.config, 0, winner.proposal.id)
-                return Task(self.run, winner.config.stages[-1], (order,), (), intervenes=True)
+                request = FitRequest(winner.keys[0], winner.config, 0, winner.proposal.id)
+                return Task(self.run, winner.config.stages[-1], (request,), (), intervenes=True)
         return None
 
     def _finalists_turn(self, slots: int) -> float:
         """An equal part of the time for each fit still to be made, and never next to none."""
         finalists = (s for s in self.leaderboard.open.values() if s.finalist)
-        fits = sum(self.run.folds - len(standing.fits) for standing in finalists)
+        fits = sum(self.run.folds - len(result.fits) for result in finalists)
         seconds = (self._settle_at - time.monotonic()) / math.ceil(fits / slots)
         return max(seconds, self.run.spec.checkpoint_seconds)
 
     def _count(self, task: Task, outcome: Outcome, fits: list[Fit]) -> None:
         self.planner.finished(task, outcome)
-        for standing in self.leaderboard.enter(fits):
-            self._changed(standing)
-        for standing in [s for s in self.leaderboard.open.values() if s.fits and self._trails(s)]:
-            proposal = standing.proposal.model_copy(update={"raced_out": True})
+        for result in self.leaderboard.enter(fits):
+            self._changed(result)
+        for result in [s for s in self.leaderboard.open.values() if s.fits and self._trails(s)]:
+            proposal = result.proposal.model_copy(update={"raced_out": True})
             self.ledger.propose(proposal)
             self._changed(self.leaderboard.propose(proposal))
         if not self.leaderboard.leaders:
             failed = [s for s in self.leaderboard.all.values() if s.cause]
             first = list(self.leaderboard.all.values())[:_HOPELESS]
-            if len(failed) >= _HOPELESS and all(standing.cause for standing in first):
+            if len(failed) >= _HOPELESS and all(result.cause for result in first):
                 raise UserError(
                     f"The first {_HOPELESS} configurations all failed, in {first[0].cause}"
                 )
 
-    def _trails(self, standing: TrialResult) -> bool:
-        if not (self.leaderboard.leaders and self.planner.prunable(standing)):
+    def _trails(self, result: TrialResult) -> bool:
+        if not (self.leaderboard.leaders and self.planner.prunable(result)):
             return False
         leader = self.leaderboard.leaders[0]
-        paired = leader.objectives(leader.epoch)[[fit.fold for fit in standing.fits]]
-        return RACING.trails(standing.objectives(standing.epoch), paired)
+        paired = leader.objectives(leader.epoch)[[fit.fold for fit in result.fits]]
+        return RACING.trails(result.objectives(result.epoch), paired)
 
-    def _changed(self, standing: TrialResult) -> None:
-        self.planner.note(standing)
-        if standing.status != "running":
-            self.sampler.tell(standing)
-            write_board(self.run.store, standing)
+    def _changed(self, result: TrialResult) -> None:
+        self.planner.note(result)
+        if result.status != "running":
+            self.sampler.tell(result)
+            write_board(self.run.store, result)
 
     def _propose(self) -> bool:
         configs = self.sampler.propose()

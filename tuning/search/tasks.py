@@ -16,9 +16,9 @@ class FitRequest:
     key: str
     config: Config
     fold: int
-    owner: str
+    config_id: str
     """Shared by the folds of one configuration, or of one concept stage."""
-    below: str = ""
+    concept_key: str = ""
     """The key of the concept stage that a target stage reads."""
     prunable: bool = False
 
@@ -52,12 +52,12 @@ class Task:
 
     run: Run
     stage: Stage
-    orders: tuple[FitRequest, ...]
+    requests: tuple[FitRequest, ...]
     epochs: tuple[int, ...]
     """The listed epoch counts."""
     rungs: dict[int, tuple[float, ...]] = field(default_factory=dict)
     """At each rung of halving, the scores of those who reached it before."""
-    bar: float = float("-inf")
+    keep_threshold: float = float("-inf")
     """The objective that it takes to be a leader."""
     share: TrialResources = TrialResources()
     seconds_left: float = float("inf")
@@ -67,9 +67,9 @@ class Task:
     def fail(self, keys: Container[str], cause: str) -> list[Fit]:
         """Enter these of its fits in the ledger as failed."""
         fits = [
-            Fit(key=order.key, stage=self.stage, fold=order.fold, status="failed", cause=cause)
-            for order in self.orders
-            if order.key in keys
+            Fit(key=request.key, stage=self.stage, fold=request.fold, status="failed", cause=cause)
+            for request in self.requests
+            if request.key in keys
         ]
         for fit in fits:
             Ledger(self.run.store).enter(fit, {})
@@ -77,12 +77,15 @@ class Task:
 
     def __repr__(self) -> str:
         """As Ray's dashboard lists it. The id is the leaderboard's."""
-        first, owners = self.orders[0], len({order.owner for order in self.orders})
+        first, configurations = (
+            self.requests[0],
+            len({request.config_id for request in self.requests}),
+        )
         if self.intervenes:
-            return f"{first.config.variant} {first.owner}, interventions"
+            return f"{first.config.variant} {first.config_id}, interventions"
         stage = "" if len(first.config.stages) == 1 else f", {self.stage} stage"
-        folds = f"fold {first.fold}" if len(self.orders) == 1 else f"{len(self.orders)} fits"
-        others = f" and {owners - 1} more" if owners > 1 else ""
+        folds = f"fold {first.fold}" if len(self.requests) == 1 else f"{len(self.requests)} fits"
+        others = f" and {configurations - 1} more" if configurations > 1 else ""
         return f"{first.config.variant} {config_id(first.config)}{others}{stage}, {folds}"
 
 

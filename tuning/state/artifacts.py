@@ -20,8 +20,12 @@ def predictions_name(key: str, epoch: int) -> str:
 
 def weight_names(leader: TrialResult, fold: int) -> list[str]:
     """The files that make up one fold's model."""
-    below = [weights_name(leader.below[fold], leader.config.concept_epochs)] if leader.below else []
-    return [*below, weights_name(leader.keys[fold], leader.epoch)]
+    concept_keys = (
+        [weights_name(leader.concept_keys[fold], leader.config.concept_epochs)]
+        if leader.concept_keys
+        else []
+    )
+    return [*concept_keys, weights_name(leader.keys[fold], leader.epoch)]
 
 
 def read(run: Run, name: str) -> bytes:
@@ -57,7 +61,9 @@ def read_predictions(run: Run, leader: TrialResult, redo: bool = False) -> list[
 
 def tidy(leaderboard: Leaderboard) -> None:
     """Delete what was kept for configurations that have ended and do not lead."""
-    running = {key for s in leaderboard.all.values() if s.may_go_on for key in (*s.keys, *s.below)}
+    running = {
+        key for s in leaderboard.all.values() if s.may_go_on for key in (*s.keys, *s.concept_keys)
+    }
     store, folds = leaderboard.run.store, range(leaderboard.run.folds)
     wanted = {name for s in leaderboard.leaders for fold in folds for name in weight_names(s, fold)}
     wanted |= {predictions_name(key, s.epoch) for s in leaderboard.leaders for key in s.keys}

@@ -10,7 +10,7 @@ import numpy as np
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.tuning.state.ledger import Fit, Proposal
+from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal
 from cbmtune.tuning.state.run import Run
 
 Status = Literal["complete", "running", "pruned", "failed"]
@@ -24,7 +24,7 @@ class TrialResult:
     proposal: Proposal
     keys: tuple[str, ...]
     """The fit that gives each fold's score."""
-    below: tuple[str, ...]
+    concept_keys: tuple[str, ...]
     """The concept stage under each of those; empty in joint training."""
     listed: tuple[int, ...]
     """The epoch counts that it may choose from."""
@@ -103,10 +103,12 @@ class Leaderboard:
     def propose(self, proposal: Proposal) -> TrialResult:
         """Add a configuration, or replace its record."""
         config, folds = proposal.config, range(self.run.folds)
-        *below, keys = (tuple(self.run.key(config, s, f) for f in folds) for s in config.stages)
-        for key in sum(below, keys):
+        *concept_keys, keys = (
+            tuple(self.run.key(config, s, f) for f in folds) for s in config.stages
+        )
+        for key in sum(concept_keys, keys):
             self._users[key].add(proposal.id)
-        return self._derive(proposal, keys, below[0] if below else ())
+        return self._derive(proposal, keys, concept_keys[0] if concept_keys else ())
 
     def enter(self, fits: Iterable[Fit]) -> list[TrialResult]:
         """Count these fits, and give the running configurations that they touch."""
@@ -115,7 +117,7 @@ class Leaderboard:
             self.fits[fit.key] = fit
             touched |= self._users[fit.key]
         before = sorted((self.all[id_] for id_ in touched), key=lambda s: s.proposal.number)
-        after = [self._derive(s.proposal, s.keys, s.below) for s in before]
+        after = [self._derive(s.proposal, s.keys, s.concept_keys) for s in before]
         return [new for old, new in zip(before, after, strict=True) if old.status == "running"]
 
     def ranked(self) -> list[TrialResult]:
@@ -125,27 +127,40 @@ class Leaderboard:
         )
 
     def count(self, status: Status) -> int:
-        return sum(standing.status == status for standing in self.all.values())
+        return sum(result.status == status for result in self.all.values())
 
     def _derive(
-        self, proposal: Proposal, keys: tuple[str, ...], below: Sequence[str]
+        self, proposal: Proposal, keys: tuple[str, ...], concept_keys: Sequence[str]
     ) -> TrialResult:
-        entries = [self.fits[key] for key in (*below, *keys) if key in self.fits]
+        entries = [self.fits[key] for key in (*concept_keys, *keys) if key in self.fits]
         cause = next((f"fold {fit.fold}: {fit.cause}" for fit in entries if fit.cause), "")
         fits = tuple(fit for fit in entries if fit.stage != "concepts" and not fit.cause)
         listed = self.run.listed_epochs(proposal.config, proposal.row)
         finalist = self.run.is_finalist(proposal.config)
-        standing = TrialResult(proposal, keys, tuple(below), listed, fits, cause, finalist)
-        self.all[proposal.id] = standing
-        if standing.status == "running":
-            self.open[proposal.id] = standing
+        result = TrialResult(proposal, keys, tuple(concept_keys), listed, fits, cause, finalist)
+        self.all[proposal.id] = result
+        if result.status == "running":
+            self.open[proposal.id] = result
         else:
             self.open.pop(proposal.id, None)
-        if standing.ranks:
+        if result.ranks:
             others = [leader for leader in self.leaders if leader.proposal.id != proposal.id]
-            self.leaders = sorted([*others, standing], key=_rank)[:LEADERS]
-        return standing
+            self.leaders = sorted([*others, result], key=_rank)[:LEADERS]
+        return result
 
 
-def _rank(standing: TrialResult) -> tuple[float, int]:
-    return -standing.objective if standing.status == "complete" else 0, standing.proposal.number
+def read_leaderboard(run: Run, retry: bool = False) -> Leaderboard:
+    """Rebuild the standings from the ledger. A `retry` reopens what failed or was stopped."""
+    ledger, leaderboard = Ledger(run.store), Leaderboard(run)
+    for fit in ledger.fits():
+        if retry and fit.status in ("failed", "stopped"):
+            ledger.forget(fit.key)
+        else:
+            leaderboard.enter([fit])
+    for proposal in ledger.proposals():
+        leaderboard.propose(proposal)
+    return leaderboard
+
+
+def _rank(result: TrialResult) -> tuple[float, int]:
+    return -result.objective if result.status == "complete" else 0, result.proposal.number

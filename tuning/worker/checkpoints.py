@@ -19,7 +19,7 @@ from cbmtune.tuning.state.ledger import DamagedError, Fit, Record, at_once, pack
 class RunningFit:
     """A fit in the making."""
 
-    order: FitRequest
+    request: FitRequest
     fit: Fit
     arrays: dict[str, Array] = field(default_factory=dict)
 
@@ -43,7 +43,7 @@ class Checkpoints:
     def save(self, stack: Stack, fits: Sequence[RunningFit]) -> None:
         record = _Checkpoint(epoch=stack.epoch, step=stack.step, fits=[live.fit for live in fits])
         arrays = {f"stack/{name}": tensor.cpu().numpy() for name, tensor in stack.state().items()}
-        arrays |= {f"{x.order.key}/{name}": a for x in fits for name, a in x.arrays.items()}
+        arrays |= {f"{x.request.key}/{name}": a for x in fits for name, a in x.arrays.items()}
         self.store.write(_name(fits), pack(record.model_dump_json(), arrays))
         self.written.add(_name(fits))
 
@@ -73,4 +73,4 @@ class Checkpoints:
 
 
 def _name(fits: Sequence[RunningFit]) -> str:
-    return f"checkpoints/{digest([live.order.key for live in fits])}.npz"
+    return f"checkpoints/{digest([live.request.key for live in fits])}.npz"

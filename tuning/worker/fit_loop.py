@@ -18,7 +18,7 @@ from cbmtune.tuning.search.tasks import Task
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.ledger import Fit, Ledger, at_once, pack
 from cbmtune.tuning.worker.checkpoints import Checkpoints, RunningFit
-from cbmtune.tuning.worker.validation import Validation, mark
+from cbmtune.tuning.worker.validation import Validation, validate
 
 
 class FitLoop:
@@ -33,12 +33,12 @@ class FitLoop:
         self.ledger = Ledger(self.store)
         self.deadline = time.monotonic() + task.seconds_left
         self.live = [
-            RunningFit(o, Fit(key=o.key, stage=task.stage, fold=o.fold)) for o in task.orders
+            RunningFit(o, Fit(key=o.key, stage=task.stage, fold=o.fold)) for o in task.requests
         ]
         self.everyone = np.arange(len(inputs.dataset))
         self.wide = len(self.schema.classes) + len(self.schema.columns) > artifacts.WIDE
         self.stack = self._build(inputs)
-        self.time_limited = task.run.is_finalist(task.orders[0].config)
+        self.time_limited = task.run.is_finalist(task.requests[0].config)
         self.checkpoints = Checkpoints(self.store)
         self.checkpoints.restore(self.stack, self.live)
         self.saved = self.clock = time.monotonic()
@@ -59,16 +59,19 @@ class FitLoop:
     def _build(self, inputs: FeatureCache) -> Stack:
         task, run = self.task, self.task.run
         parts = {
-            fold: run.read_split().training(fold) for fold in {order.fold for order in task.orders}
+            fold: run.read_split().training(fold)
+            for fold in {request.fold for request in task.requests}
         }
-        members = [Member(o.config, parts[o.fold], run.fold_seed(o.fold)) for o in task.orders]
+        members = [Member(o.config, parts[o.fold], run.fold_seed(o.fold)) for o in task.requests]
         pretrained = run.pretrained(members[0].config)
         if task.stage != "target":
             return Stack.on_views(members, task.stage, inputs, pretrained)
-        names = [f"logits.{order.config.concept_epochs}" for order in task.orders]
-        keys = list({order.below for order in task.orders})
+        names = [f"logits.{request.config.concept_epochs}" for request in task.requests]
+        keys = list({request.concept_key for request in task.requests})
         read = at_once(self.store, lambda key: self.ledger.arrays(key, names.__contains__), keys)
-        concepts = [read[keys.index(o.below)][n] for o, n in zip(task.orders, names, strict=True)]
+        concepts = [
+            read[keys.index(o.concept_key)][n] for o, n in zip(task.requests, names, strict=True)
+        ]
         return Stack.on_concepts(members, inputs, concepts)
 
     def _end_epoch(self) -> None:
@@ -86,19 +89,21 @@ class FitLoop:
             live.update(status="diverged", cause=f"diverged in epoch {epoch}. Lower the rate")
         folds: defaultdict[str, list[RunningFit]] = defaultdict(list)
         for live in self.live:
-            if all(live.order.owner != diverged.order.owner for diverged in ended):
-                folds[live.order.owner].append(live)
+            if all(live.request.config_id != diverged.request.config_id for diverged in ended):
+                folds[live.request.config_id].append(live)
         if listed and self.stack.plan.config.recipe.competes:
             self._keep(epoch, list(folds.values()))
         if epoch in self.task.rungs:
-            for owner in self._halve(epoch, folds):
-                for live in folds.pop(owner):
+            for config_id in self._halve(epoch, folds):
+                for live in folds.pop(config_id):
                     live.update(status="pruned")
                     ended.append(live)
         if epoch == self.task.epochs[-1]:
-            ended += [live for owner in list(folds) for live in folds.pop(owner)]
+            ended += [live for config_id in list(folds) for live in folds.pop(config_id)]
         at_once(self.store, self._enter, ended)
-        self._continue_with([i for i, live in enumerate(self.live) if live.order.owner in folds])
+        self._continue_with(
+            [i for i, live in enumerate(self.live) if live.request.config_id in folds]
+        )
         if last:
             self.deadline = now
 
@@ -110,15 +115,15 @@ class FitLoop:
                 live.arrays[f"logits.{epoch}"] = np.hstack([logits.concepts, logits.side])
                 live.update(epochs=(*live.fit.epochs, epoch))
             return [logits.finite for logits in answers]
-        folds = [live.order.fold for live in self.live]
-        marked = mark(self.stack, folds, self.scorer, self.task.run.spec)
-        for live, marks in zip(self.live, marked, strict=True):
-            if marks:
-                self._record(live, marks, epoch)
-        return list(map(bool, marked))
+        folds = [live.request.fold for live in self.live]
+        validations = validate(self.stack, folds, self.scorer, self.task.run.spec)
+        for live, validation in zip(self.live, validations, strict=True):
+            if validation:
+                self._record(live, validation, epoch)
+        return list(map(bool, validations))
 
-    def _record(self, live: RunningFit, marks: Validation, epoch: int) -> None:
-        spec, prediction, measured = self.task.run.spec, marks.prediction, marks.measured
+    def _record(self, live: RunningFit, validation: Validation, epoch: int) -> None:
+        spec, prediction, measured = self.task.run.spec, validation.prediction, validation.measured
         goal, fit = objective(measured, spec.metric, spec.concept_weight), live.fit
         live.update(
             epochs=(*fit.epochs, epoch),
@@ -138,17 +143,20 @@ class FitLoop:
         names = [name for name in live.arrays if name.startswith(("classes.", "concepts."))]
         return {name: live.arrays.pop(name) for name in names}
 
-    def _keep(self, epoch: int, owners: Sequence[list[RunningFit]]) -> None:
+    def _keep(self, epoch: int, configurations: Sequence[list[RunningFit]]) -> None:
         """Store the weights of every fit whose configuration could lead at this epoch."""
         files = {}
-        for folds in owners:
+        for folds in configurations:
             if self.task.stage != "concepts" and len(folds) == self.task.run.folds:
                 means = _fold_means(folds)
                 earlier = (mean for at, mean in means.items() if at in self.task.epochs)
-                if means[epoch] < max(self.task.bar, *earlier):
+                if means[epoch] < max(self.task.keep_threshold, *earlier):
                     continue
             for live in folds:
-                key, member = live.order.key, next(i for i, x in enumerate(self.live) if x is live)
+                key, member = (
+                    live.request.key,
+                    next(i for i, x in enumerate(self.live) if x is live),
+                )
                 files[artifacts.weights_name(key, epoch)] = serialise(self.stack.weights(member))
                 if self.wide and self.task.stage != "concepts":
                     files[artifacts.predictions_name(key, epoch)] = pack(
@@ -156,25 +164,25 @@ class FitLoop:
                     )
         at_once(self.store, lambda file: self.store.write(*file), files.items())
 
-    def _halve(self, epoch: int, owners: dict[str, list[RunningFit]]) -> list[str]:
+    def _halve(self, epoch: int, configurations: dict[str, list[RunningFit]]) -> list[str]:
         """The configurations that stop at this rung."""
         entrants = {
-            owner: score_at(epoch, _fold_means(folds), self.task.epochs)
-            for owner, folds in owners.items()
+            config_id: score_at(epoch, _fold_means(folds), self.task.epochs)
+            for config_id, folds in configurations.items()
             if len(folds) == self.task.run.folds
         }
         everyone = [*self.task.rungs[epoch], *entrants.values()]
         return [
-            owner
-            for owner, own in entrants.items()
-            if owners[owner][0].order.prunable and not HALVING.survives(own, everyone)
+            config_id
+            for config_id, own in entrants.items()
+            if configurations[config_id][0].request.prunable and not HALVING.survives(own, everyone)
         ]
 
     def _enter(self, live: RunningFit) -> None:
         if self.wide:
             self._forget_predictions(live)
         self.ledger.enter(live.fit, {} if live.fit.cause else live.arrays)
-        self.entered.add(live.order.key)
+        self.entered.add(live.request.key)
 
     def _continue_with(self, members: list[int]) -> None:
         self.live = [self.live[member] for member in members]
@@ -196,6 +204,6 @@ class FitLoop:
 
 def _fold_means(folds: Sequence[RunningFit]) -> dict[int, float]:
     """A configuration's mean objective at each epoch scored so far."""
-    in_order = sorted(folds, key=lambda live: live.order.fold)
+    in_order = sorted(folds, key=lambda live: live.request.fold)
     by_epoch = zip(*(live.fit.objective for live in in_order), strict=True)
     return {e: float(np.mean(v)) for e, v in zip(folds[0].fit.epochs, by_epoch, strict=True)}

@@ -31,7 +31,7 @@ class CrossValidatedModel:
     """A complete configuration of a run, with the run's own data."""
 
     run: Run
-    standing: TrialResult
+    result: TrialResult
     dataset: Dataset
 
     @classmethod
@@ -48,11 +48,11 @@ class CrossValidatedModel:
 
     def difference(self, config: Config, pretrained: Pretrained) -> str:
         """Why what the run measured does not hold for this configuration; empty if it does."""
-        run, standing = self.run, self.standing
+        run, result = self.run, self.result
         if self.dataset.fingerprint != run.fingerprint:
             return "its data are not those of the run"
         ours = config.settings()
-        theirs = standing.config.model_copy(update={"epochs": standing.epoch}).settings()
+        theirs = result.config.model_copy(update={"epochs": result.epoch}).settings()
         if changed := [name for name in theirs if ours.get(name) != theirs[name]]:
             return f"it differs from the run's configuration in {', '.join(changed)}"
         digests = {config.encoder: pretrained.digest}
@@ -64,25 +64,25 @@ class CrossValidatedModel:
     @property
     def has_predictions(self) -> bool:
         """With wide data, only the leaders do."""
-        schema, standing = self.dataset.schema, self.standing
-        names = (artifacts.predictions_name(key, standing.epoch) for key in standing.keys)
+        schema, result = self.dataset.schema, self.result
+        names = (artifacts.predictions_name(key, result.epoch) for key in result.keys)
         narrow = len(schema.classes) + len(schema.columns) <= artifacts.WIDE
         return narrow or all(map(self.run.store.exists, names))
 
     @property
     def has_weights(self) -> bool:
-        names = (artifacts.weight_names(self.standing, fold) for fold in range(self.run.folds))
+        names = (artifacts.weight_names(self.result, fold) for fold in range(self.run.folds))
         return all(self.run.store.exists(name) for own in names for name in own)
 
     def folds(
         self, inputs: FeatureCache, mc_dropout: bool = False
     ) -> Iterator[tuple[Weights, Bottleneck, Array]]:
         """Each fold's model, with its validation subjects before its target head."""
-        run, config, everyone = self.run, self.standing.config, np.arange(len(self.dataset))
+        run, config, everyone = self.run, self.result.config, np.arange(len(self.dataset))
         for fold, subjects in enumerate(run.read_folds()):
             member = Member(config, run.read_split().training(fold), run.fold_seed(fold))
             stack = Stack.on_views([member], "joint", inputs, run.pretrained(config))
-            for name in artifacts.weight_names(self.standing, fold):
+            for name in artifacts.weight_names(self.result, fold):
                 stack.load(0, load(artifacts.read(run, name)))
             [logits] = stack.predict([everyone], mc_dropout)
             weights = {name: tensor.cpu() for name, tensor in stack.weights(0).items()}
@@ -90,20 +90,20 @@ class CrossValidatedModel:
 
     def decision(self, aim: Aim | None = None) -> tuple[Calibrator, Evidence]:
         """The calibration and threshold that its out-of-fold predictions give, and its scores."""
-        run, standing = self.run, self.standing
-        raw = np.concatenate([own.classes for own in artifacts.read_predictions(run, standing)])
+        run, result = self.run, self.result
+        raw = np.concatenate([own.classes for own in artifacts.read_predictions(run, result)])
         labels = self.dataset.labels[np.concatenate(run.read_folds())]
         decision = Calibrator.fit(raw, labels, aim)
         calibrated, rates = decision.calibrated(raw), {}
         if decision.threshold is not None:
             right = decision.labels(calibrated) == labels
             rates = {"sensitivity": right[labels == 1], "specificity": right[labels == 0]}
-        summary, mean = read_summary(run.store), standing.scores(run.spec.metric).mean()
-        won = summary.best_id == standing.proposal.id
+        summary, mean = read_summary(run.store), result.scores(run.spec.metric).mean()
+        won = summary.best_id == result.proposal.id
         before, after = (float(METRICS["log_loss"](labels, p).value) for p in (raw, calibrated))
         return decision, Evidence(
             run=run.store.uri,
-            id=standing.proposal.id,
+            id=result.proposal.id,
             folds=run.folds,
             tried=sum(summary.counts[status] for status in STATUSES),
             metric=run.spec.metric,

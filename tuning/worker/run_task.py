@@ -33,7 +33,9 @@ def _intervene(task: Task, device: torch.device) -> Outcome:
     """The report says how to get curves that could not be made here."""
     inputs, _ = _data(task.run, device)
     try:
-        store_curves(CrossValidatedModel.of(task.run, task.orders[0].owner, inputs.dataset), inputs)
+        store_curves(
+            CrossValidatedModel.of(task.run, task.requests[0].config_id, inputs.dataset), inputs
+        )
     except Exception:
         logging.getLogger(__name__).exception("%r failed", task)
     return Outcome()
@@ -56,7 +58,7 @@ def _attempt(task: Task, device: torch.device) -> Outcome:
         if not isinstance(error, UserError):
             logging.getLogger(__name__).exception("%r failed", task)
             cause = f"{type(error).__name__}: {cause}"
-        task.fail({order.key for order in task.orders} - entered, cause)
+        task.fail({request.key for request in task.requests} - entered, cause)
         return Outcome()
     if device.type == "cpu":
         return Outcome(parameters, images=images)

@@ -19,7 +19,7 @@ class Validation:
     measured: dict[str, Measured]
 
 
-def mark(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list[Validation | None]:
+def validate(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list[Validation | None]:
     """Each member's marks on its fold, or None where its answers are not finite."""
     dataset, recipe = stack.dataset, stack.plan.config.recipe
     intervenes = spec.metric == INTERVENTION_AREA or (

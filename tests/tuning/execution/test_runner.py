@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import cbmtune
-from cbmtune.tuning.search.scheduler import read_leaderboard
+from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 
 ROOT = Path(__file__).parents[3]

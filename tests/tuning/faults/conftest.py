@@ -14,7 +14,7 @@ import pytest
 import cbmtune
 from cbmtune.cluster.runtime import node
 from cbmtune.cluster.storage.uris import open_store
-from cbmtune.tuning.search.scheduler import read_leaderboard
+from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 
 HERE = Path(__file__).parent

@@ -23,7 +23,7 @@ from cbmtune.tuning.outputs.tensorboard import write_columns
 from cbmtune.tuning.report.sections.compute import epochs_spent
 from cbmtune.tuning.report.sections.history import importance
 from cbmtune.tuning.report.sections.predictions import roc_and_precision
-from cbmtune.tuning.search.scheduler import read_leaderboard
+from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 
 SECTIONS = [

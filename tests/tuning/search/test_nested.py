@@ -5,8 +5,8 @@ import pytest
 
 import cbmtune
 from cbmtune.cbm.encoders.encoder import Encoder
-from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.spec.sweep_spec import Spec
+from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 
 SPACE = {"model": "mvcbm", "concept_epochs": 2}

@@ -15,9 +15,9 @@ from cbmtune.cbm.evaluation.scoring import Scorer
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.tuning.outputs import publisher
-from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.search.tasks import Outcome, TrialResources
 from cbmtune.tuning.state import artifacts
+from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.ledger import unpack
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.worker.run_task import run_task
@@ -185,7 +185,7 @@ def test_a_failed_fold_fails_its_configuration(local, monkeypatch):
     measure = Scorer.measure
 
     def faulty(self, fold, *rest):
-        if fold == 2 and local.tasks[-1].orders[0].config.lr == 1e-2:
+        if fold == 2 and local.tasks[-1].requests[0].config.lr == 1e-2:
             raise RuntimeError("bad\nfold")
         return measure(self, fold, *rest)
 
@@ -227,14 +227,14 @@ def test_out_of_memory_retries_with_a_larger_share_and_the_same_batch(local):
     local.cluster = Cluster(cpus=2, gpus=1, nodes=1, private=True)
 
     def execute(task):
-        fits = task.share.gpus >= 0.5 and task.orders[0].config.batch == 128
+        fits = task.share.gpus >= 0.5 and task.requests[0].config.batch == 128
         return (
             run_task(replace(task, share=TrialResources())) if fits else Outcome(out_of_memory=True)
         )
 
     local.execute = execute
     found = local({"batch": [128, 256]}, sampler="grid", resources={"gpus": 0.25, "slots": 1})
-    tried = [(task.orders[0].config.batch, task.share.gpus) for task in local.tasks]
+    tried = [(task.requests[0].config.batch, task.share.gpus) for task in local.tasks]
     assert tried == [(128, 0.25), (128, 0.5), (256, 0.5), (256, 1)]
     assert statuses(found) == ["complete", "failed"]
     assert "out of memory" in found.leaderboard[-1]["cause"]
@@ -271,7 +271,7 @@ def test_at_a_single_epoch_count_folds_race_in_stacks_and_no_fit_is_cut_short(lo
     assert found.summary.raw == pytest.approx(whole.summary.raw, abs=1e-3)
     assert [row["folds"] for row in found.leaderboard] == ["3", "3", "1", "1"]
     assert {len(fit.losses) for fit in read_leaderboard(read_run(local.out)).fits.values()} == {16}
-    assert [order.fold for order in local.tasks[0].orders] == [0, 0, 0, 1, 2]
+    assert [request.fold for request in local.tasks[0].requests] == [0, 0, 0, 1, 2]
 
 
 def test_with_many_classes_only_the_leaders_keep_predictions(local, make_data):

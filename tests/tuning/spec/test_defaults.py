@@ -7,10 +7,10 @@ from PIL import Image
 import cbmtune
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import BUILTIN, open_dataset
-from cbmtune.tuning.search.scheduler import read_leaderboard
 from cbmtune.tuning.spec.defaults import defaults_for
 from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state import artifacts
+from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.worker import fit_loop
 

@@ -34,7 +34,7 @@ def epochs_spent(leaderboard: Leaderboard) -> dict[str, int]:
             run = sum(len(fit.losses) for fit in standing.fits)
             epochs["trained"] += run
             epochs["pruning"] += len(standing.keys) * standing.listed[-1] - run
-            for key in standing.below:
+            for key in standing.concept_keys:
                 own, ran = standing.config.concept_epochs, key in leaderboard.fits
                 epochs["sharing" if ran else "pruning"] += own
                 stages[key] = len(leaderboard.fits[key].losses) if ran else 0

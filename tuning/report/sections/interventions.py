@@ -21,7 +21,7 @@ from cbmtune.tuning.report.blocks import (
 )
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import metric_name
-from cbmtune.tuning.search.scheduler import read_leaderboard
+from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.summary import INTERVENTIONS, Curves, FiledCurves
 
 _ORDERS = {

@@ -22,7 +22,7 @@ def section(source: Source) -> Section:
         why = Text("The winner is solved in one step, so it has no such curve.", style="note")
         return Section("learning", _TITLE, [why])
     figures = [_validation(winner, source.summary.metric)]
-    below = [fit for key in winner.below if (fit := source.leaderboard.fits.get(key))]
+    below = [fit for key in winner.concept_keys if (fit := source.leaderboard.fits.get(key))]
     if below:
         figures.append(_loss("Training loss, concept stage", below, winner.config.concept_epochs))
     elif CONCEPT_AUROC in winner.fits[0].scores:
