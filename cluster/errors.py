@@ -13,7 +13,7 @@ class StorageError(UserError):
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """The way out of a misspelling: the closest known word, or else the first few known ones."""
+    """Advice on a misspelt word: the closest known word, or else the first few known ones."""
     by_folded = {name.casefold(): name for name in known}
     if close := get_close_matches(word.casefold(), by_folded, n=1):
         return f"Did you mean '{by_folded[close[0]]}'?"

@@ -1,4 +1,4 @@
-"""Try every node of a cluster for what a sweep needs: versions, GPUs, storage and more."""
+"""Check that every node has what a sweep needs: package versions, GPUs and storage."""
 
 import os
 import platform
@@ -22,12 +22,12 @@ PACKAGES = ("ray", "torch", "torchvision", "timm", "numpy", "pyarrow")
 MISSING = "missing"
 
 Probe = Callable[[], None]
-"""Something to try on each node, which raises a UserError where it does not work."""
+"""A check that runs on each node, and raises a UserError if it fails there."""
 
 
 @dataclass(frozen=True)
 class NodeReport:
-    """What one node has. It is fit for a sweep when `problems` is empty."""
+    """What one node has. The node can run a sweep when `problems` is empty."""
 
     host: str
     cpus: int

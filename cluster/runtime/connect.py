@@ -1,6 +1,5 @@
 """Join the Ray cluster that this process belongs to, or start a private one."""
 
-import json
 import logging
 import os
 import shutil
@@ -13,18 +12,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cbmtune.cluster import ray_internals
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime import node
 from cbmtune.cluster.runtime.nodes import is_managed, living_nodes
-from cbmtune.cluster.storage.paths import is_uploaded
 
-_SET_BY_RAY = ("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")
 _private_addresses: set[str] = set()
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """What the living nodes offer. A private cluster ends with the `connect` that started it."""
+    """The live nodes' resources. A private cluster ends with the `connect` that started it."""
 
     cpus: int
     gpus: int
@@ -40,7 +38,7 @@ class Cluster:
 
 
 def resources() -> Cluster:
-    """The connected cluster as it is now: nodes come and go."""
+    """The connected cluster's resources at this moment, since nodes come and go."""
     import ray
 
     if not (living := living_nodes()):
@@ -60,16 +58,16 @@ def resources() -> Cluster:
 def connect(
     address: str | None = None, meanwhile: Callable[[], object] = lambda: None
 ) -> Iterator[Cluster]:
-    """Be connected to Ray, with workers that import the same `cbmtune` as this process.
+    """Connect to Ray, with workers that import the same `cbmtune` as this process.
 
     A connection that already exists is used and left open. Otherwise this joins `address` or
     RAY_ADDRESS, which a submitted job has, and without either it starts a private cluster.
-    `meanwhile` is called while that one starts. The context may be left in another thread.
+    `meanwhile` is called while a private cluster starts. The context may be left in another thread.
     """
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
         if not _is_connected():
-            for name in _SET_BY_RAY:
+            for name in ray_internals.DRIVER_VARIABLES:
                 stack.callback(_restore_variable, name, os.environ.get(name))
             stack.enter_context(_private(meanwhile) if address == "local" else _joined(address))
         yield resources()
@@ -125,20 +123,13 @@ def _joined(address: str) -> Iterator[None]:
 @contextmanager
 def _driver(address: str, **options: Any) -> Iterator[None]:
     import ray
-    from ray._private import ray_constants
 
-    # Ray reads these switches from the environment when it is imported, which may be long past.
-    switches = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
-    if address.startswith(("127.0.0.1:", "localhost:")):
-        switches["ENABLE_RAY_CLUSTER"] = False
-    before = {name: getattr(ray_constants, name) for name in switches}
-    vars(ray_constants).update(switches)
-    try:
-        ray.init(address, logging_level=logging.ERROR, **options)
-        yield
-    finally:
-        ray.shutdown()
-        vars(ray_constants).update(before)
+    with ray_internals.driver_settings(loopback=address.startswith(("127.0.0.1:", "localhost:"))):
+        try:
+            ray.init(address, logging_level=logging.ERROR, **options)
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _restore_variable(name: str, value: str | None) -> None:
@@ -150,14 +141,14 @@ def _restore_variable(name: str, value: str | None) -> None:
 
 def _own_code() -> dict[str, list[str]] | None:
     """A runtime environment that sends this `cbmtune` to the workers, unless the job does."""
-    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
-    if "py_modules" in job or (is_uploaded(node.PACKAGE) and Path.cwd() == node.PACKAGE.parent):
+    uploaded = ray_internals.is_uploaded(node.PACKAGE) and Path.cwd() == node.PACKAGE.parent
+    if uploaded or "py_modules" in ray_internals.job_runtime_env():
         return None
     return {"py_modules": [str(node.PACKAGE)]}
 
 
 def _require_listening(address: str) -> None:
-    """Ray itself would try a wrong address for minutes."""
+    """Refuse an address where nothing listens, which Ray itself would try for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")

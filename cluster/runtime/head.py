@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.ray_internals import DEFAULT_CLUSTER_FILE
 from cbmtune.cluster.runtime import node
 from cbmtune.cluster.runtime.node import Node
 from cbmtune.cluster.storage.folder import disk_errors
@@ -71,7 +72,7 @@ def _advertised(head: Node) -> str:
 
 def _default_cluster() -> Path:
     system = tempfile.gettempdir() if sys.platform == "linux" else "/tmp"
-    return Path(os.environ.get("RAY_TMPDIR", system), "ray", "ray_current_cluster")
+    return Path(os.environ.get("RAY_TMPDIR", system), DEFAULT_CLUSTER_FILE)
 
 
 def _folder() -> Path:

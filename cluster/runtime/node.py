@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.processes import is_running
 from cbmtune.cluster.storage.folder import disk_errors
 from cbmtune.cluster.storage.paths import cache_home
 
@@ -35,7 +36,7 @@ READY = "ready.json"
 
 @dataclass(frozen=True)
 class Node:
-    """A started node. `started` tells its process from a later one with the same id."""
+    """A running node. `started` distinguishes its process from a later one with the same id."""
 
     address: str
     dashboard: str | None
@@ -49,16 +50,6 @@ class Node:
 
     def is_running(self) -> bool:
         return is_running(self.pid, self.started)
-
-
-def is_running(pid: int, started: float) -> bool:
-    """Whether the process that got this id at that time is still alive."""
-    try:
-        process = psutil.Process(pid)
-        # Start times are derived from the boot time, which moves when the clock is corrected.
-        return bool(abs(process.create_time() - started) < 5 and process.status() != "zombie")
-    except psutil.NoSuchProcess:
-        return False
 
 
 def launch(folder: Path, *, private: bool, dashboard_port: int = 0) -> subprocess.Popen[bytes]:
@@ -84,7 +75,7 @@ def launch(folder: Path, *, private: bool, dashboard_port: int = 0) -> subproces
 
 
 def wait_until_ready(process: subprocess.Popen[bytes], folder: Path) -> Node:
-    """The node, once drivers can connect to it."""
+    """Wait until drivers can connect to the node, and return it."""
     while not (folder / READY).exists():
         if process.poll() is not None:
             log = (folder / "node.log").read_text(errors="replace").strip()
@@ -106,7 +97,7 @@ def end(pid: int) -> None:
 
 
 def environment() -> dict[str, str]:
-    """What a node's process starts with: the token, and the switches that keep it on loopback."""
+    """A node's environment: the user's, plus the token and the settings for loopback only."""
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     variables = {
         **inherited,

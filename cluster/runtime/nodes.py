@@ -28,7 +28,7 @@ def on_nodes(
 
 
 def is_managed(node: dict[str, Any]) -> bool:
-    """Whether `ray up` or KubeRay started it. Both name its group, and can start more."""
+    """Whether `ray up` or KubeRay started the node. Both label its group, and can autoscale."""
     return bool(node["Labels"].get("ray.io/node-group"))
 
 
@@ -42,13 +42,3 @@ def demand(bundle: dict[str, float]) -> Iterator[None]:
         yield
     finally:
         remove_placement_group(group)
-
-
-def autoscaler_refuses() -> bool:
-    """Whether Ray's autoscaler has found a waiting placement group that it cannot provide for."""
-    from ray.core.generated import autoscaler_pb2
-    from ray.experimental.internal_kv import internal_kv_get_gcs_client
-
-    status = internal_kv_get_gcs_client().get_cluster_status()
-    reply = autoscaler_pb2.GetClusterStatusReply.FromString(status)  # type: ignore[attr-defined]
-    return bool(reply.autoscaling_state.infeasible_gang_resource_requests)

@@ -1,4 +1,4 @@
-"""Finding folders that some node cannot see, at a sweep's start and on nodes that join later."""
+"""Checking that every node sees a sweep's folders: at its start, and when a node joins."""
 
 import os
 import socket
@@ -16,47 +16,47 @@ from cbmtune.cluster.storage.uris import Store, open_store
 
 
 @dataclass(frozen=True)
-class _Place:
-    what: str
+class _Location:
+    setting: str
     store: Store
-    witness: Path | None
-    """What a node finds only if it sees this very folder. A bucket needs none."""
+    marker: Path | None
+    """A file that a node finds only if it sees this very folder. A bucket needs none."""
 
     def problem(self) -> str | None:
-        if self.witness is None or os.access(self.witness, os.R_OK):
+        if self.marker is None or os.access(self.marker, os.R_OK):
             return None
         return (
-            f"{self.what} is the folder {self.store.uri}, which node {socket.gethostname()} "
+            f"{self.setting} is the folder {self.store.uri}, which node {socket.gethostname()} "
             "cannot see. Use an s3:// URI, or a folder that every node mounts at the same path."
         )
 
 
 @dataclass(frozen=True)
-class Reach:
-    """The stores that the driver reaches. A node that receives them waits out their outages."""
+class SharedStores:
+    """A sweep's `data` and `out`, sent along with each task so that its node can check them."""
 
-    places: tuple[_Place, ...]
+    locations: tuple[_Location, ...]
 
     def require(self) -> None:
         """Raise a UserError unless this node sees them too."""
-        for place in self.places:
-            if problem := place.problem():
+        for location in self.locations:
+            if problem := location.problem():
                 raise UserError(problem)
 
 
 @contextmanager
-def reach(data: str | None, out: str) -> Iterator[Reach]:
-    """Nothing is written to `data`: any copy will do, since its fingerprint is checked."""
-    with _witnessed("out", open_store(out)) as written:
+def shared_stores(data: str | None, out: str) -> Iterator[SharedStores]:
+    """Only `out` gets a marker. Any copy of `data` will do, since its fingerprint is checked."""
+    with _marked("out", open_store(out)) as written:
         stores = [open_store(data)] if data else []
         read = (
-            _Place("data", store, None if store.remote else Path(store.uri)) for store in stores
+            _Location("data", store, None if store.remote else Path(store.uri)) for store in stores
         )
-        yield Reach((*read, written))
+        yield SharedStores((*read, written))
 
 
-def require_visible(uri: str, what: str) -> None:
-    """Refuse a folder that another node cannot see. `what` is the setting that named it."""
+def require_visible(uri: str, setting: str) -> None:
+    """Refuse a folder that another node cannot see. `setting` is its key in the spec."""
     import ray
 
     store = open_store(uri)
@@ -64,24 +64,24 @@ def require_visible(uri: str, what: str) -> None:
     others = [node for node in living_nodes() if node["NodeID"] != here]
     if store.remote or not others:
         return
-    with _witnessed(what, store) as place:
-        problems = on_nodes(others, _Place.problem, place)
+    with _marked(setting, store) as location:
+        problems = on_nodes(others, _Location.problem, location)
     if problem := next(filter(None, problems), None):
         raise UserError(problem)
 
 
 @contextmanager
-def _witnessed(what: str, store: Store) -> Iterator[_Place]:
+def _marked(setting: str, store: Store) -> Iterator[_Location]:
     if store.remote:
-        yield _Place(what, store, None)
+        yield _Location(setting, store, None)
         return
-    witness = next(path for path in (Path(store.uri), *Path(store.uri).parents) if path.is_dir())
+    marker = next(path for path in (Path(store.uri), *Path(store.uri).parents) if path.is_dir())
     with ExitStack() as stack:
-        if os.access(witness, os.W_OK):
+        if os.access(marker, os.W_OK):
             # A folder of the same name on another disk will not hold this new file.
-            with disk_errors("write", witness):
-                handle, name = tempfile.mkstemp(prefix=SCRATCH, dir=witness)
+            with disk_errors("write", marker):
+                handle, name = tempfile.mkstemp(prefix=SCRATCH, dir=marker)
             os.close(handle)
-            witness = Path(name)
-            stack.callback(witness.unlink, missing_ok=True)
-        yield _Place(what, store, witness)
+            marker = Path(name)
+            stack.callback(marker.unlink, missing_ok=True)
+        yield _Location(setting, store, marker)

@@ -14,9 +14,9 @@ class Format:
     file: str
     version: int
     command: str
-    """The one that makes such a thing."""
+    """The `cbm-tune` command that creates one."""
     key: str = "format"
-    """Where the file holds its version."""
+    """The key under which the file holds its format version."""
 
     def read(self, store: Store) -> dict[str, Any]:
         """The file's content, if it is of this version."""

@@ -1,8 +1,9 @@
-"""Where caches and results go, whichever process asks."""
+"""The locations of the node's cache and of results."""
 
 import os
 from pathlib import Path
 
+from cbmtune.cluster.ray_internals import is_uploaded
 from cbmtune.cluster.storage.uris import open_store
 
 
@@ -11,11 +12,6 @@ def cache_home() -> Path:
     if chosen := os.environ.get("CBM_TUNE_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cbm-tune"
-
-
-def is_uploaded(folder: Path) -> bool:
-    """Whether `folder` is in Ray's temporary copy of a job's `--working-dir`."""
-    return {"runtime_resources", "working_dir_files"} <= set(folder.parts)
 
 
 def resolve_output(path_or_uri: str) -> str:

@@ -92,7 +92,7 @@ class S3Store(Store):
 
 
 def _received(uri: str) -> S3Store:
-    """A store sent to a worker. The driver got through to it, so silence means an outage."""
+    """Unpickle a store on a worker. The driver has reached it, so no answer means an outage."""
     s3_client.connection().answered = True
     bucket, _, prefix = uri.removeprefix("s3://").partition("/")
     return S3Store(bucket, prefix)

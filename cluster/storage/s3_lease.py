@@ -16,8 +16,14 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from cbmtune.cluster.errors import StorageError, UserError
-from cbmtune.cluster.runtime.node import is_running
-from cbmtune.cluster.storage.lease import LEASE, Lease, loss, refusal, this_driver
+from cbmtune.cluster.processes import is_running
+from cbmtune.cluster.storage.lease_base import (
+    LEASE,
+    Lease,
+    in_use_error,
+    taken_over_error,
+    this_driver,
+)
 from cbmtune.cluster.storage.s3 import S3Store
 from cbmtune.cluster.storage.s3_client import Conflict
 from cbmtune.cluster.storage.store import Store
@@ -89,7 +95,7 @@ class _S3Lease:
                 raise
             if not held:
                 self._renewed = 0.0
-                raise loss(self._store)
+                raise taken_over_error(self._store)
 
     def _write(self) -> bool:
         """Replace the version last seen. Returns whether the lease is this driver's now."""
@@ -128,7 +134,7 @@ class _S3Lease:
             if latest is None:
                 return None
             if latest != version:
-                raise refusal(self._store, _Record.model_validate_json(content).holder)
+                raise in_use_error(self._store, _Record.model_validate_json(content).holder)
         return version
 
 

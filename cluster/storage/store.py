@@ -1,11 +1,11 @@
-"""What every store offers. Names are relative, with `/` between their parts."""
+"""The interface of a folder and of an S3 prefix. Names are relative paths, joined by `/`."""
 
 import builtins
 from abc import ABC, abstractmethod
 from pathlib import Path
 
 SCRATCH = ".cbm-tune-"
-"""Starts the name of a half-written file, a lease or a probe. No listing shows those."""
+"""The name prefix of half-written files, leases and probes, which `Store.list` leaves out."""
 
 
 class Store(ABC):

@@ -3,8 +3,8 @@
 import time
 
 from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.ray_internals import autoscaler_refuses
 from cbmtune.cluster.runtime.connect import Cluster
-from cbmtune.cluster.runtime.nodes import autoscaler_refuses
 from cbmtune.tuning.outputs.progress import say
 from cbmtune.tuning.search.tasks import TrialResources
 

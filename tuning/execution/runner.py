@@ -14,7 +14,7 @@ from ray.tune.experiment import Trial
 from ray.tune.search import Searcher
 
 from cbmtune.cluster.runtime.connect import resources
-from cbmtune.cluster.runtime.visibility import Reach, reach
+from cbmtune.cluster.runtime.visibility import SharedStores, shared_stores
 from cbmtune.datasets.dataset import BUILTIN
 from cbmtune.tuning.execution.node_wait import NodeWait
 from cbmtune.tuning.execution.prometheus import Gauges
@@ -40,7 +40,7 @@ _LOOK_EVERY = 2.0
 class _Dispatcher(Searcher):
     """Keeps every slot fed. Tune's own state is scratch: a sweep resumes from the ledger."""
 
-    def __init__(self, search: Search, tick: Callable[[], None], places: Reach) -> None:
+    def __init__(self, search: Search, tick: Callable[[], None], places: SharedStores) -> None:
         super().__init__()
         self.search, self.tick, self.places = search, tick, places
         self.running: dict[str, TaskPayload] = {}
@@ -129,7 +129,7 @@ class _Watcher(tune.Callback, tune.Stopper):
 def run_trials(search: Search, tick: Callable[[], None]) -> None:
     """Run the search to its end on the connected cluster, calling `tick` often."""
     spec = search.run.spec
-    with reach(None if spec.data == BUILTIN else spec.data, str(spec.out)) as places:
+    with shared_stores(None if spec.data == BUILTIN else spec.data, str(spec.out)) as places:
         dispatcher = _Dispatcher(search, tick, places)
         _tune(dispatcher)
         while dispatcher.stranded and not dispatcher.error:

@@ -9,14 +9,14 @@ import ray
 from ray import tune
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.cluster.runtime.visibility import Reach
+from cbmtune.cluster.runtime.visibility import SharedStores
 from cbmtune.tuning.search.tasks import Outcome, Task
 
 
 class TaskPayload:
     """A task in Tune's hands. Tune would copy it often, and keep the copies to the sweep's end."""
 
-    def __init__(self, task: Task, places: Reach) -> None:
+    def __init__(self, task: Task, places: SharedStores) -> None:
         self.task, self.places, self._name = task, places, repr(task)
         self._deadline = time.monotonic() + task.seconds_left
 

@@ -10,7 +10,8 @@ import pytest
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage import s3_lease
-from cbmtune.cluster.storage.lease import LEASE, lease
+from cbmtune.cluster.storage.lease import lease
+from cbmtune.cluster.storage.lease_base import LEASE
 from cbmtune.cluster.storage.uris import open_store
 
 DRIVER = """
