@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -53,6 +54,8 @@ def pytest_configure(config):
         # Chosen now, so that no test can reach AWS; the `s3_server` fixture answers there.
         AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_ports(1)[0]}",
     )
+    if endpoint := os.environ.get("CBM_TUNE_TEST_S3"):  # From tests/platforms/with_store.sh.
+        os.environ.update(AWS_ENDPOINT_URL=endpoint, AWS_CA_BUNDLE=os.environ["CBM_TUNE_TEST_CA"])
 
 
 def pytest_runtest_setup(item):
@@ -88,6 +91,10 @@ def tool():
 @pytest.fixture(scope="session")
 def s3_server(tool, tmp_path_factory):
     """The endpoint of a real SeaweedFS server that checks keys and has one bucket."""
+    if endpoint := os.environ.get("CBM_TUNE_TEST_S3"):
+        _create_bucket(lambda: True, lambda: f"see the messages of the server at {endpoint}")
+        yield endpoint
+        return
     weed = tool("weed")
     folder = tmp_path_factory.mktemp("s3")
     identity = {"name": "tests", "credentials": [KEYS], "actions": ["Admin", "Read", "Write"]}
@@ -107,21 +114,22 @@ def s3_server(tool, tmp_path_factory):
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
     try:
-        _create_bucket(server, folder / "log")
+        _create_bucket(lambda: server.poll() is None, (folder / "log").read_text)
         yield endpoint
     finally:
         server.kill()
         server.wait()
 
 
-def _create_bucket(server, log):
+def _create_bucket(is_running, read_log):
     import boto3
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
 
-    client = boto3.session.Session().client("s3", config=Config(retries={"total_max_attempts": 1}))
+    config = Config(retries={"total_max_attempts": 1}, request_checksum_calculation="when_required")
+    client = boto3.session.Session().client("s3", config=config)
     deadline = time.monotonic() + 120
-    while server.poll() is None and time.monotonic() < deadline:
+    while is_running() and time.monotonic() < deadline:
         try:
             if not client.list_buckets()["Buckets"]:
                 client.create_bucket(Bucket=BUCKET)
@@ -129,7 +137,7 @@ def _create_bucket(server, log):
             return
         except (BotoCoreError, ClientError):
             time.sleep(0.2)
-    pytest.fail(f"SeaweedFS did not start:\n{log.read_text()[-2000:]}")
+    pytest.fail(f"The S3 server did not start:\n{read_log()[-2000:]}")
 
 
 @pytest.fixture
@@ -196,7 +204,7 @@ class Relay(BaseHTTPRequestHandler):
             self.send_error(fault)
             return
         self.server.served.append((self.command, self.path))
-        upstream = http.client.HTTPConnection(self.server.upstream)
+        upstream = self.server.connect_upstream()
         upstream.request(self.command, self.path, body, dict(self.headers))
         answer = upstream.getresponse()
         content = answer.read()
@@ -222,7 +230,12 @@ class Relay(BaseHTTPRequestHandler):
 def s3_proxy(s3_server, monkeypatch):
     """Stands before the S3 server for this test. While it is `down`, nothing is answered."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as proxy:
-        proxy.upstream = s3_server.removeprefix("http://")
+        scheme, _, address = s3_server.partition("://")
+        trusted = ssl.create_default_context(cafile=os.environ.get("AWS_CA_BUNDLE"))
+        proxy.connect_upstream = {
+            "http": lambda: http.client.HTTPConnection(address),
+            "https": lambda: http.client.HTTPSConnection(address, context=trusted),
+        }[scheme]
         proxy.faults, proxy.served, proxy.down = [], [], False
         threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}")
