@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 from pydantic import Field
+from scipy.special import log_softmax, softmax
 
 from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
 from cbmtune.datasets.schema import Frozen
@@ -32,7 +33,7 @@ class Calibration(Frozen):
     offsets: tuple[float, ...]
 
     def __call__(self, probabilities: Array) -> Array:
-        return np.asarray(np.exp(_log_softmax(self.slope * _logs(probabilities) + self.offsets)))
+        return np.asarray(softmax(self.slope * _logs(probabilities) + self.offsets, -1))
 
     @classmethod
     def fit(cls, probabilities: Array, labels: Array) -> "Calibration":
@@ -40,13 +41,15 @@ class Calibration(Frozen):
         from scipy.optimize import minimize
 
         logs, classes = _logs(probabilities), probabilities.shape[1]
-        doubt = 1 / (np.bincount(labels)[labels, None] + 2)
-        targets = np.where(np.eye(classes, dtype=bool)[labels], 1 - doubt, doubt / (classes - 1))
+        smoothing = 1 / (np.bincount(labels)[labels, None] + 2)
+        targets = np.where(
+            np.eye(classes, dtype=bool)[labels], 1 - smoothing, smoothing / (classes - 1)
+        )
 
         def loss(x: Array) -> tuple[float, Array]:
-            fitted = _log_softmax(x[0] * logs + x[1:])
+            fitted = log_softmax(x[0] * logs + x[1:], -1)
             excess = np.exp(fitted) - targets
-            return -(targets * fitted).sum(), np.hstack([(excess * logs).sum(), excess.sum(0)])
+            return -np.vdot(targets, fitted), np.hstack([np.vdot(excess, logs), excess.sum(0)])
 
         bounds = [(_LEAST_SLOPE, None)] + [(None, None)] * classes
         slope, *offsets = minimize(loss, np.eye(1 + classes)[0], jac=True, bounds=bounds).x.tolist()
@@ -102,7 +105,3 @@ def _reaching(aim: Aim, scores: Array, labels: Array) -> float:
 
 def _logs(probabilities: Array) -> Array:
     return np.asarray(np.log(np.maximum(probabilities.astype(float), _FLOOR)))
-
-
-def _log_softmax(scores: Array) -> Array:
-    return np.asarray(scores - np.logaddexp.reduce(scores, -1, keepdims=True))

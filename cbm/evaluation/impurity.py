@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from cbmtune.cbm.evaluation.metrics import Array, column_auroc
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.ranking import Ranking
 from cbmtune.cbm.layers import Linear, perceptron
 
 _STEPS, _BATCH, _HIDDEN = 150, 128, 16
@@ -43,5 +44,6 @@ def _probe(inputs: Array, truth: Array, held: Array) -> Array:
             optimiser.step()
         with torch.no_grad():
             answers = torch.cat([probes(x[source, part, None]) for part in test.split(_BATCH)], 1)
-        scores.append(column_auroc(y[target, test].numpy(), answers[..., 0].numpy()).value)
+        known = y[target, test].numpy()
+        scores.append(Ranking(known == 1, known == 0, answers[..., 0].numpy()).auroc)
     return np.concatenate(scores)

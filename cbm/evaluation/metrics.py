@@ -1,114 +1,71 @@
-"""Metrics in NumPy, each with every subject's contribution to it.
+"""The label's metrics, each with every subject's influence on it.
 
-A contribution is the metric's derivative by the subject's weight. Contributions sum to zero, and
+An influence value is the metric's derivative by the subject's weight. The values sum to zero, and
 they turn the metric of any resample into one dot product (see `tuning/stats/bootstrap.py`).
+A metric that is undefined, for want of a class, is NaN.
 
-Shapes: `truth` [C, n] is 1, 0, or NaN where unknown; `scores` [..., C, n]. A metric that is
-undefined, for want of a class, is NaN.
+To add a metric, write a function like `_accuracy` and give it a line in `METRICS`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cbmtune.cbm.evaluation.ranking import Ranking, nan_if_zero
+
 Array = NDArray[Any]
+NOT_COMPUTED: Array = np.zeros(0)
 
 
 class Measured(NamedTuple):
     value: Array
     """[...]"""
-    influence: Array
+    influence: Array = NOT_COMPUTED
     """[..., n]"""
-
-    def mean(self) -> "Measured":
-        """Average over the last leading dimension."""
-        return Measured(self.value.mean(-1), self.influence.mean(-2))
+    by_class: Array = NOT_COMPUTED
+    """[..., C] the values that `value` is the mean of, for a metric that averages over classes."""
 
 
-class _Ranking:
-    """Sums over the subjects that score below, or no higher than, each subject."""
+@dataclass(frozen=True)
+class Answers:
+    """Probabilities [..., n, C] for subjects with `labels` [n], and the work that metrics share."""
 
-    def __init__(self, scores: Array) -> None:
-        self.shape = scores.shape
-        flat = scores.reshape(-1, scores.shape[-1])
-        rows, n = flat.shape
-        row = np.arange(rows)[:, None]
-        self.order = np.argsort(flat, axis=-1) + row * n
-        ranked = flat.ravel()[self.order]
-        starts = np.ones((rows, n + 1), bool)
-        starts[:, 1:-1] = ranked[:, 1:] != ranked[:, :-1]
-        place = np.arange(n + 1)
-        first = np.maximum.accumulate(np.where(starts, place, 0), axis=-1)[:, :-1]
-        after = np.minimum.accumulate(np.where(starts, place, n)[:, :0:-1], axis=-1)[:, ::-1]
-        self.bounds = np.empty((2, rows * n), np.intp)
-        self.bounds[:, self.order] = np.stack([first, after]) + row * (n + 1)
+    labels: Array
+    probabilities: Array
 
-    def sums(self, values: Array) -> Array:
-        """[2, ...]: the sum of `values` strictly below each subject, and up to its ties."""
-        ranked = np.broadcast_to(values, self.shape).ravel()[self.order]
-        running = np.zeros((len(ranked), ranked.shape[1] + 1))
-        np.cumsum(ranked, axis=-1, out=running[:, 1:])
-        return running.ravel()[self.bounds].reshape(2, *self.shape)
+    @cached_property
+    def truth(self) -> Array:
+        """[C, n] one-hot."""
+        return np.asarray(np.arange(self.probabilities.shape[-1])[:, None] == self.labels)
 
+    @cached_property
+    def class_sizes(self) -> Array:
+        return nan_if_zero(self.truth.sum(1))
 
-def _count(members: Array) -> Array:
-    total = members.sum(-1, keepdims=True)
-    return np.where(total > 0, total, np.nan)
+    @cached_property
+    def called(self) -> Array:
+        """[..., n] the likeliest class."""
+        return np.asarray(self.probabilities.argmax(-1))
 
+    @cached_property
+    def hits(self) -> Array:
+        return np.asarray(self.called == self.labels, float)
 
-def column_auroc(truth: Array, scores: Array) -> Measured:
-    """The AUROC of each column, from its placement values."""
-    present, absent = truth == 1, truth == 0
-    positives, negatives = _count(present), _count(absent)
-    ranking = _Ranking(scores)
-    beats = ranking.sums(absent).mean(0) / negatives
-    beaten = 1 - ranking.sums(present).mean(0) / positives
-    value = (beats * present).sum(-1, keepdims=True) / positives
-    shares = present * (beats - value) / positives + absent * (beaten - value) / negatives
-    return Measured(value[..., 0], shares)
+    @cached_property
+    def ranking(self) -> Ranking:
+        """Each class against the rest. Of two classes, only the positive one."""
+        first = int(len(self.truth) == 2)
+        scores = self.probabilities.swapaxes(-1, -2)[..., first:, :]
+        return Ranking(self.truth[first:], ~self.truth[first:], scores)
 
 
-def column_average_precision(truth: Array, scores: Array) -> Measured:
-    present, known = truth == 1, ~np.isnan(truth)
-    positives = _count(present)
-    ranking = _Ranking(scores)
-    hits = positives - ranking.sums(present)[0]
-    called = np.maximum(_count(known) - ranking.sums(known)[0], 1)
-    precision = hits / called
-    value = (precision * present).sum(-1, keepdims=True) / positives
-    raises = ranking.sums(present / called)[1]
-    dilutes = ranking.sums(present * precision / called)[1]
-    return Measured(
-        value[..., 0], (present * (precision - value + raises) - known * dilutes) / positives
-    )
-
-
-def column_accuracy(truth: Array, calls: Array) -> Measured:
-    known, hits = ~np.isnan(truth), truth == calls
-    value = hits.sum(-1, keepdims=True) / _count(known)
-    return Measured(value[..., 0], (hits - known * value) / _count(known))
-
-
-def column_f1(truth: Array, calls: Array) -> Measured:
-    present, calls = truth == 1, calls & ~np.isnan(truth)
-    hits, total = 2 * (present & calls), _count(present) + calls.sum(-1, keepdims=True)
-    f1 = hits.sum(-1, keepdims=True) / total
-    return Measured(f1[..., 0], (hits - f1 * (1 * present + calls)) / total)
-
-
-def _one_against_rest(column: Callable[[Array, Array], Measured]) -> Callable[..., Measured]:
-    def metric(truth: Array, scores: Array) -> Measured:
-        first = 1 if len(truth) == 2 else 0
-        return column(truth[first:], scores[..., first:, :]).mean()
-
-    return metric
-
-
-def _called(scores: Array) -> Array:
-    return np.equal(scores.argmax(-2)[..., None, :], np.arange(scores.shape[-2])[:, None])  # type: ignore[no-any-return]
+def _class_mean(by_class: Array, influence: Callable[[Array], Array] | None) -> Measured:
+    weights = np.full(by_class.shape[-1], 1 / by_class.shape[-1])
+    return Measured(by_class.mean(-1), influence(weights) if influence else NOT_COMPUTED, by_class)
 
 
 def _subject_mean(values: Array) -> Measured:
@@ -116,41 +73,58 @@ def _subject_mean(values: Array) -> Measured:
     return Measured(value[..., 0], (values - value) / values.shape[-1])
 
 
-def _accuracy(truth: Array, scores: Array) -> Measured:
-    return _subject_mean((truth * _called(scores)).sum(-2))
+def _auroc(answers: Answers, influence: bool) -> Measured:
+    ranking = answers.ranking
+    return _class_mean(ranking.auroc, ranking.auroc_influence if influence else None)
 
 
-def _log_loss(truth: Array, scores: Array) -> Measured:
-    floor = np.finfo(np.float32).eps
-    return _subject_mean(-np.log(np.maximum((truth * scores).sum(-2), floor)))
+def _aupr(answers: Answers, influence: bool) -> Measured:
+    ranking = answers.ranking
+    influence_of = ranking.average_precision_influence if influence else None
+    return _class_mean(ranking.average_precision, influence_of)
 
 
-def _balanced_accuracy(truth: Array, scores: Array) -> Measured:
-    hits, members = truth * _called(scores), _count(truth)
-    recall = hits.sum(-1, keepdims=True) / members
-    return Measured(recall[..., 0], (hits - truth * recall) / members).mean()
+def _accuracy(answers: Answers, _: bool) -> Measured:
+    return _subject_mean(answers.hits)
 
 
-def _macro_f1(truth: Array, scores: Array) -> Measured:
-    return column_f1(truth, _called(scores)).mean()
+def _log_loss(answers: Answers, _: bool) -> Measured:
+    own = answers.probabilities[..., np.arange(len(answers.labels)), answers.labels]
+    return _subject_mean(-np.log(np.maximum(own.astype(float), np.finfo(np.float32).eps)))
+
+
+def _balanced_accuracy(answers: Answers, _: bool) -> Measured:
+    labels, sizes = answers.labels, answers.class_sizes
+    recall = answers.hits @ answers.truth.T / sizes
+    influence = (answers.hits - recall[..., labels]) / sizes[labels] / len(sizes)
+    return Measured(recall.mean(-1), influence, recall)
+
+
+def _macro_f1(answers: Answers, _: bool) -> Measured:
+    labels, called, sizes = answers.labels, answers.called, answers.class_sizes
+    total = sizes + (called[..., None] == np.arange(len(sizes))).sum(-2)
+    f1 = 2 * answers.hits @ answers.truth.T / total
+    influence = (2 * answers.hits - f1[..., labels]) / total[..., labels]
+    influence -= np.take_along_axis(f1 / total, called, -1)
+    return Measured(f1.mean(-1), influence / len(sizes), f1)
 
 
 @dataclass(frozen=True)
 class Metric:
-    measure: Callable[[Array, Array], Measured]
+    measure: Callable[[Answers, bool], Measured]
+    """Its flag says whether influence values are wanted. They may be left out if not."""
     sign: int = 1
     """-1 where lower is better."""
     ceiling: float = 1.0
 
     def __call__(self, labels: Array, probabilities: Array) -> Measured:
         """Score `probabilities` [..., n, C] against `labels` [n]."""
-        truth = np.equal(np.arange(probabilities.shape[-1])[:, None], labels).astype(float)
-        return self.measure(truth, probabilities.swapaxes(-1, -2))
+        return self.measure(Answers(labels, probabilities), True)
 
 
 METRICS = {
-    "auroc": Metric(_one_against_rest(column_auroc)),
-    "aupr": Metric(_one_against_rest(column_average_precision)),
+    "auroc": Metric(_auroc),
+    "aupr": Metric(_aupr),
     "accuracy": Metric(_accuracy),
     "balanced_accuracy": Metric(_balanced_accuracy),
     "macro_f1": Metric(_macro_f1),

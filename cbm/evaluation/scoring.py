@@ -1,19 +1,12 @@
 """Scoring predictions fold by fold: the label's metrics, concept quality and the objective."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from cbmtune.cbm.evaluation.metrics import (
-    METRICS,
-    Array,
-    Measured,
-    column_accuracy,
-    column_auroc,
-    column_average_precision,
-    column_f1,
-)
+from cbmtune.cbm.evaluation.metrics import METRICS, NOT_COMPUTED, Answers, Array, Measured
+from cbmtune.cbm.evaluation.ranking import Ranking
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.schema import Schema
 
@@ -72,37 +65,72 @@ class Scorer:
         for columns in dataset.schema.slices:
             weights[columns] = usable[columns] / max(1, usable[columns].sum())
         self.columns = np.flatnonzero(usable)
-        self.starts = [columns.start for columns in dataset.schema.slices]
-        self.widths = np.diff([*self.starts, len(usable)])
+        self.categorical = [own for own in dataset.schema.slices if own.stop - own.start > 1]
+        self.binary = np.ones(len(usable), bool)
+        for columns in self.categorical:
+            self.binary[columns] = False
+        truths = (self.truth[np.ix_(self.columns, part)] for part in self.subjects)
+        self._flags = [(truth == 1, truth == 0) for truth in truths]
         self.weights = weights[usable] / weights.sum() if usable.any() else weights[usable]
 
     def measure(
-        self, fold: int, prediction: Prediction, concepts: bool = True
+        self,
+        fold: int,
+        prediction: Prediction,
+        concepts: bool = True,
+        influence_of: Container[str] = SCORES,
     ) -> dict[str, Measured]:
-        """Every metric of a prediction for the fold's subjects, in their order."""
-        subjects = self.subjects[fold]
-        measured = {
-            name: metric(self.labels[subjects], prediction.classes)
-            for name, metric in METRICS.items()
-        }
+        """Every metric of a prediction for the fold's subjects, in their order.
+
+        Influence values cost more than the metrics do, so `influence_of` names who needs them.
+        """
+        answers = Answers(self.labels[self.subjects[fold]], prediction.classes)
+        measured = {n: metric.measure(answers, n in influence_of) for n, metric in METRICS.items()}
         if concepts and len(self.columns):
-            truth = self.truth[np.ix_(self.columns, subjects)]
-            scores = prediction.concepts.T[self.columns]
-            lone = np.repeat(self.widths == 1, self.widths)[self.columns, None]
-            tops = np.maximum.reduceat(prediction.concepts, self.starts, 1).repeat(self.widths, 1)
-            above = scores > self.cuts[self.columns]
-            calls = np.where(lone, above, scores == tops.T[self.columns])
-            # A concept of one column has a second value, its absence.
-            sides = np.stack([truth, np.where(lone, 1 - truth, truth)], 1)
-            by_column = {
-                CONCEPT_AUROC: column_auroc(truth, scores),
-                "concept_aupr": column_average_precision(truth, scores),
-                "concept_accuracy": column_accuracy(truth, above),
-                "concept_f1": column_f1(sides, np.stack([calls, calls ^ lone], 1)).mean(),
-            }
-            for name, each in by_column.items():
-                measured[name] = Measured(*(self.weights @ part for part in each))
+            measured |= self._concepts(
+                fold, np.ascontiguousarray(prediction.concepts.T), influence_of
+            )
         return measured
+
+    def _concepts(self, fold: int, said: Array, wanted: Container[str]) -> dict[str, Measured]:
+        present, absent = self._flags[fold]
+        scores, weights = said[self.columns], self.weights
+        ranking = Ranking(present, absent, scores)
+        above = scores > self.cuts[self.columns]
+        calls = above.copy()
+        for columns in self.categorical:
+            own = (columns.start <= self.columns) & (self.columns < columns.stop)
+            calls[own] = scores[own] == said[columns].max(0)
+        known, right = present | absent, np.where(above, present, absent)
+        counts = known.sum(1)
+        accuracy, each = right.sum(1) / counts, weights / counts
+        # A concept of one column has a second value, its absence, and F1 is the mean of the two.
+        halves = weights * self.binary[self.columns] / 2
+        f1 = [
+            _f1(present, calls & known, weights - halves, "concept_f1" in wanted),
+            _f1(absent, ~calls & known, halves, "concept_f1" in wanted),
+        ]
+        influence: dict[str, Callable[[], Array]] = {
+            CONCEPT_AUROC: lambda: ranking.auroc_influence(weights),
+            "concept_aupr": lambda: ranking.average_precision_influence(weights),
+            "concept_accuracy": lambda: each @ right - (each * accuracy) @ known,
+            "concept_f1": lambda: f1[0].influence + f1[1].influence,
+        }
+        values = [weights @ own for own in (ranking.auroc, ranking.average_precision, accuracy)]
+        return {
+            name: Measured(value, influence[name]() if name in wanted else NOT_COMPUTED)
+            for name, value in zip(influence, [*values, f1[0].value + f1[1].value], strict=True)
+        }
+
+
+def _f1(present: Array, calls: Array, weights: Array, influence: bool) -> Measured:
+    """The weighted sum of the F1 scores of columns [K, n]."""
+    hits, total = present & calls, present.sum(1) + calls.sum(1)
+    f1 = 2 * hits.sum(1) / total
+    if not influence:
+        return Measured(weights @ f1)
+    each = weights / total
+    return Measured(weights @ f1, 2 * each @ hits - (each * f1) @ present - (each * f1) @ calls)
 
 
 def objective(measured: dict[str, Measured], metric: str, concept_weight: float) -> Measured:

@@ -84,7 +84,7 @@ def correct(bottleneck: Bottleneck | Ensemble, said: Array, priority: Array) -> 
 def area(curve: Measured, schema: Schema) -> Measured:
     """The mean height of a curve [steps]."""
     at = np.array(steps(schema)) / len(schema.concepts)
-    return Measured(*(np.trapezoid(part, at, axis=0) for part in curve))
+    return Measured(*(np.trapezoid(part, at, axis=0) for part in curve if part.size))
 
 
 def intervention_scores(

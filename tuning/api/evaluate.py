@@ -156,7 +156,7 @@ def _counts(groups: Array) -> Array:
 
 def _estimates(measured: Mapping[str, Measured], counts: Array) -> dict[str, Estimate]:
     found = {}
-    for name, (value, influence) in measured.items():
+    for name, (value, influence, _) in measured.items():
         rounds = resampled(Measured(value, influence[None]), counts)
         ceiling = METRICS[name].ceiling if name in METRICS else 1.0
         found[name] = Estimate(float(value), Estimate.of(rounds, ceiling).interval)

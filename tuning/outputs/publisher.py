@@ -161,7 +161,9 @@ class Publisher:
         ended = [s for s in ranked if s.ranks or s.status == "pruned"]
         for fold, counts in enumerate(fold_counts(self.dataset.groups, self.folds, run.spec.seed)):
             parts = at_once(run.store, partial(self._candidates, fold, counts.shape[1]), ended)
-            values, shares = (np.concatenate(each, 1) for each in zip(*parts, strict=True))
+            values, shares = (
+                np.concatenate(each, 1) for each in list(zip(*parts, strict=True))[:2]
+            )
             yield FoldScores(counts, Measured(values[0], shares[0]), Measured(values[1], shares[1]))
 
     def _candidates(self, fold: int, subjects: int, standing: TrialResult) -> Measured:

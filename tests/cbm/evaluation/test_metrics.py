@@ -42,7 +42,7 @@ def sample(classes, seed):
 @pytest.mark.parametrize("classes", [2, 4])
 def test_value_and_contributions_match_scikit_learn(name, classes):
     labels, p = sample(classes, seed=classes)
-    value, influence = METRICS[name](labels, p)
+    value, influence, _ = METRICS[name](labels, p)
     assert value == pytest.approx(ORACLES[name](labels, p))
     for direction in np.random.default_rng(0).normal(size=(3, len(labels))):
         moved = ORACLES[name](labels, p, sample_weight=1 + 1e-6 * direction)
@@ -100,3 +100,25 @@ def test_concept_f1_is_each_concepts_macro_f1_averaged(digits):
     found = scorer.measure(0, Prediction(np.full((600, 2), 0.5), said))["concept_f1"].value
     each = [(colours, said[:, :3].argmax(1)), (first[known], said[known, 3] > 0.5)]
     assert found == pytest.approx(np.mean([f1_score(*pair, average="macro") for pair in each]))
+
+
+def test_influence_values_that_are_not_asked_for_change_no_value(digits):
+    random, scorer = np.random.default_rng(0), Scorer(digits, [np.arange(600)])
+    prediction = Prediction(random.dirichlet([1, 1], 600), random.random(digits.concepts.shape))
+    full, quick = scorer.measure(0, prediction), scorer.measure(0, prediction, influence_of=())
+    assert {n: m.value for n, m in quick.items()} == {n: m.value for n, m in full.items()}
+    assert not quick["concept_aupr"].influence.size
+
+
+@pytest.mark.parametrize("name", ["auroc", "aupr", "accuracy", "f1"])
+def test_a_concept_metrics_influence_is_the_change_when_a_subject_counts_twice(digits, name):
+    random = np.random.default_rng(0)
+    classes, said = np.full((600, 2), 0.5), random.random(digits.concepts.shape).round(1)
+
+    def measure(subjects):
+        prediction = Prediction(classes[subjects], said[subjects])
+        return Scorer(digits, [subjects]).measure(0, prediction)[f"concept_{name}"]
+
+    once = measure(np.arange(600))
+    changes = [measure(np.r_[:600, twice]).value - once.value for twice in range(20)]
+    assert once.influence[:20] == pytest.approx(changes, abs=0.05 * np.abs(changes).max())

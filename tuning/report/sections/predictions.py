@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cbmtune.cbm.evaluation.metrics import Array, column_auroc, column_average_precision
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.ranking import Ranking
 from cbmtune.cbm.evaluation.scoring import Scorer, continuous_columns
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.report import plots
@@ -133,10 +134,8 @@ def _concept_rows(
 ) -> Iterator[dict[str, Cell]]:
     truth, continuous = Scorer(dataset, folds).truth, continuous_columns(dataset.schema)
     pairs = list(zip(folds, (each.concepts for each in held_out.predictions), strict=True))
-    auroc, aupr = (
-        np.array([measure(truth[:, subjects], said.T).value for subjects, said in pairs]).T
-        for measure in (column_auroc, column_average_precision)
-    )
+    rankings = (Ranking(truth[:, own] == 1, truth[:, own] == 0, said.T) for own, said in pairs)
+    auroc, aupr = np.stack([(each.auroc, each.average_precision) for each in rankings], -1)
     errors = np.concatenate([abs(dataset.concepts[subjects] - said) for subjects, said in pairs])
     held = np.isin(np.arange(len(dataset)), np.concatenate(folds))
     for column, name in enumerate(dataset.schema.columns):
