@@ -25,7 +25,7 @@ LISTS = {"5 to 40": EPOCHS[3:], "40 only": EPOCHS[-1:]}
 RECORDINGS = {"breast": {}, "thyroid": {"size": 128}, "cells": {"size": 64, "batch": 64}}
 RULES = [
     *(Halving(keep=keep) for keep in (1 / 2, 1 / 3, 1 / 4)),
-    Halving(shares=(1 / 20, 1 / 8, 3 / 8)),
+    Halving(fractions=(1 / 20, 1 / 8, 3 / 8)),
     *(Racing(margin) for margin in (0.04, 0.02, 0.0)),
 ]
 

@@ -12,7 +12,7 @@ import cbmtune
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.tuning.api import monitor, sweep
 from cbmtune.tuning.execution import connection
-from cbmtune.tuning.search.tasks import TrialResources
+from cbmtune.tuning.search.tasks import InterventionTask, TrialResources
 from cbmtune.tuning.worker.run_task import run_task
 
 SMALL = {"concept_layers": "16", "fusion": "mean", "batch": 128, "epochs": [2, 4], "lr": 1e-2}
@@ -34,7 +34,7 @@ class Local:
                 flying.append(task)
             if not flying:
                 return
-            if (task := flying.pop(0)).intervenes:
+            if isinstance(task := flying.pop(0), InterventionTask):
                 search.finished(task, run_task(replace(task, share=TrialResources())), self.cluster)
                 continue
             self.tasks.append(task)

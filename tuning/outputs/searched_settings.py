@@ -18,7 +18,7 @@ class Searched:
         values: defaultdict[str, dict[str, Value]] = defaultdict(dict)
         found: defaultdict[str, dict[Dimension, None]] = defaultdict(dict)
         for id_, standing in leaderboard.all.items():
-            if leaderboard.run.is_followup(standing.config):  # Its settings were inherited.
+            if standing.proposal.is_followup:  # Its settings were inherited.
                 continue
             space, settings = (
                 leaderboard.run.spaces[standing.proposal.row],

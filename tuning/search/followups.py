@@ -1,14 +1,15 @@
 """What follows a search, on the settings that it found best: finalists, and reference rows."""
 
+from functools import partial
 from itertools import cycle
 
-from cbmtune.cbm.config import Config, complete
+from cbmtune.cbm.config import complete
 from cbmtune.cbm.registry import Settings
 from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
-from cbmtune.tuning.state.ledger import config_id
+from cbmtune.tuning.state.ledger import Proposal, Role
 
 _ENDED = 0.75
-"""The share of the search that has ended before they start. Waiting for all would idle slots."""
+"""Follow-ups start when this fraction of the search has ended. A longer wait would idle slots."""
 
 
 class FollowUps:
@@ -22,26 +23,27 @@ class FollowUps:
     def left(self) -> int:
         return len(self.finalists) + len(self.references)
 
-    def propose(self) -> list[Config]:
-        """All that are left, once their time has come."""
-        leaderboard, run = self.leaderboard, self.leaderboard.run
+    def propose(self) -> list[Proposal]:
+        """All the follow-ups that are left, once enough of the search has ended."""
+        leaderboard = self.leaderboard
         if not self.left or len(leaderboard.open) > (1 - _ENDED) * len(leaderboard.all):
             return []
-        ranking = [s for s in leaderboard.ranked() if s.ranks and not run.is_followup(s.config)]
+        ranking = [s for s in leaderboard.ranked() if s.ranks and not s.proposal.is_followup]
         # A finalist may have to stop at any epoch, which a concept stage cannot.
         joint = [s for s in ranking if s.config.stages == ("joint",) and not s.config.recipe.solver]
         if not joint and leaderboard.open:
             return []
-        pairs = [
-            *zip(cycle((joint or ranking)[:1]), self.references),
-            *zip(cycle(joint), self.finalists),
+        proposals = [
+            *map(
+                partial(self._changed, "reference"), cycle((joint or ranking)[:1]), self.references
+            ),
+            *map(partial(self._changed, "finalist"), cycle(joint), self.finalists),
         ]
         self.finalists, self.references = [], []
-        configs = (complete({**_settings(base), **changes}, run.classes) for base, changes in pairs)
-        return list({config_id(config): config for config in configs}.values())
+        return list({proposal.id: proposal for proposal in proposals}.values())
 
-
-def _settings(result: TrialResult) -> Settings:
-    """With the rate of the stage that read the images."""
-    config = result.config
-    return config.settings() | {"lr": config.rate(config.stages[0], 0)}
+    def _changed(self, role: Role, base: TrialResult, changes: Settings) -> Proposal:
+        """`base` with these changes. Its `lr` becomes that of the stage that read the images."""
+        settings = base.config.settings() | {"lr": base.config.rate(base.config.stages[0], 0)}
+        config = complete({**settings, **changes}, self.leaderboard.run.classes)
+        return Proposal(config=config, role=role)

@@ -8,7 +8,7 @@ from cbmtune.cbm.config import Config
 from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.spec.space import Range, Space
 from cbmtune.tuning.state.leaderboard import TrialResult
-from cbmtune.tuning.state.ledger import config_id
+from cbmtune.tuning.state.ledger import Proposal
 
 LARGEST_GRID = 10_000
 
@@ -24,12 +24,13 @@ def grid_points(space: Space) -> list[Config]:
     return [Config.model_validate(point) for point in points]
 
 
-def named_points(spaces: Mapping[str, Space]) -> dict[str, tuple[str, Config]]:
-    """Each configuration by its id, with the name of its row."""
-    points: dict[str, tuple[str, Config]] = {}
+def named_points(spaces: Mapping[str, Space]) -> dict[str, Proposal]:
+    """Every point of every row, by its id."""
+    points: dict[str, Proposal] = {}
     for row, space in spaces.items():
         for config in grid_points(space):
-            earlier, _ = points.setdefault(config_id(config), (row, config))
+            proposal = Proposal(config=config, row=row)
+            earlier = points.setdefault(proposal.id, proposal).row
             if earlier != row:
                 raise UserError(
                     f"The rows '{earlier}' and '{row}' are one configuration, apart from any "
@@ -48,8 +49,8 @@ class GridSampler:
     def left(self) -> int:
         return len(self._waiting)
 
-    def propose(self) -> list[tuple[str, Config]]:
-        """All of them at once, so that the planner sees what they share."""
+    def propose(self) -> list[Proposal]:
+        """All points at once, so that the planner can stack those that are alike."""
         return [self._waiting.popleft() for _ in range(self.left)]
 
     def stop_sampling(self) -> None:

@@ -1,4 +1,4 @@
-"""Nested cross-validation: the whole search again without each fold, whose winner then meets it.
+"""Nested cross-validation: the search is repeated without each fold, and its winner scored on it.
 
 Those searches, and their winners' refits, are runs inside the run. They are on the same data set,
 so all read the same cached features, and their tasks share the same actors.
@@ -41,25 +41,25 @@ class NestedSearch(Search):
     @property
     def left(self) -> int:
         unstarted = len(self.inner) - len(self.refits)
-        return super().left + unstarted + sum(search.left for search in self._parts())
+        return super().left + unstarted + sum(search.left for search in self._subsearches())
 
     def next_task(self, cluster: Cluster) -> Task | None:
         task = super().next_task(cluster)
-        for search in self._parts():
+        for search in self._subsearches():
             task = task or search.next_task(cluster)
             self._start_refits()
         return task
 
     def finished(self, task: Task, outcome: Outcome, cluster: Cluster) -> None:
-        Search.finished(self._owner(task), task, outcome, cluster)
+        Search.finished(self._search_of(task), task, outcome, cluster)
         self._start_refits()
 
     def lost(self, task: Task, cause: str) -> None:
-        Search.lost(self._owner(task), task, cause)
+        Search.lost(self._search_of(task), task, cause)
         self._start_refits()
 
     def result(self) -> Nested | None:
-        """Once every outer fold has its score. The interval resamples groups."""
+        """The nested score, once every outer fold has one. Its interval resamples groups."""
         winners = [self.refits[fold].leaderboard.leaders for fold in sorted(self.refits)]
         if len(winners) < len(self.inner) or not all(winners):
             return None
@@ -69,18 +69,18 @@ class NestedSearch(Search):
         ):
             [winner], ledger = winners[fold], Ledger(self.refits[fold].run.store)
             name = f"metric.{winner.epoch}"
-            shares = ledger.arrays(winner.keys[0], name.__eq__)[name]
+            influence = ledger.arrays(winner.keys[0], name.__eq__)[name]
             scores += winner.scores(spec.metric).tolist()
-            rounds.append(resampled(Measured(np.array(scores[-1]), shares[None]), counts))
+            rounds.append(resampled(Measured(np.array(scores[-1]), influence[None]), counts))
         interval = Estimate.of(np.mean(rounds, 0), GOALS[spec.metric].ceiling).interval
         return Nested(score=float(np.mean(scores)), interval=interval, folds=tuple(scores))
 
-    def _parts(self) -> Iterator[Search]:
+    def _subsearches(self) -> Iterator[Search]:
         yield from self.inner
         yield from list(self.refits.values())
 
-    def _owner(self, task: Task) -> Search:
-        return next(s for s in (self, *self._parts()) if s.run.spec.out == task.run.spec.out)
+    def _search_of(self, task: Task) -> Search:
+        return next(s for s in (self, *self._subsearches()) if s.run.spec.out == task.run.spec.out)
 
     def _within(
         self, name: str, folds: Folds, only: Config | None, turn: tuple[float, float] = (0, 1)

@@ -13,13 +13,13 @@ from cbmtune.cbm.registry import Settings, Value
 from cbmtune.tuning.search.followups import FollowUps
 from cbmtune.tuning.spec.space import Choice, Dimension
 from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
-from cbmtune.tuning.state.ledger import config_id
+from cbmtune.tuning.state.ledger import Proposal, Role, config_id
 
 TARGETS_PER_STAGE = 3
 """A sampled concept stage is tried under so many target settings, which cost next to nothing."""
 _REPEATS = 20
 """After so many known configurations in a row, the space is searched in order for a new one."""
-_EQUAL_SHARE = 0.5
+_EVEN_FRACTION = 0.5
 """So much of the budget is dealt evenly among the variants, so that they can be compared."""
 
 _SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
@@ -34,12 +34,9 @@ _SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
 class OptunaSampler:
     def __init__(self, leaderboard: Leaderboard) -> None:
         run, spec = leaderboard.run, leaderboard.run.spec
-        earlier = [s for s in leaderboard.all.values() if not run.is_followup(s.config)]
-        self.leaderboard, self.space, self.followups = (
-            leaderboard,
-            run.spaces[""],
-            FollowUps(leaderboard),
-        )
+        earlier = [s for s in leaderboard.all.values() if not s.proposal.is_followup]
+        self.leaderboard, self.space = leaderboard, run.spaces[""]
+        self.followups = FollowUps(leaderboard)
         self.aims = spec.aims if spec.objectives else ()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
@@ -57,7 +54,7 @@ class OptunaSampler:
             paper.variant: {n: value for n, value in paper.settings().items() if n in VARIANT}
             for paper in papers
         }
-        self._wanted, self._share = spec.budget, int(_EQUAL_SHARE * spec.budget / len(papers))
+        self._wanted, self._quota = spec.budget, int(_EVEN_FRACTION * spec.budget / len(papers))
         self._planned = deque(paper for paper in papers if paper.variant not in self._tried)
         self._unvisited: Iterator[Settings] = self.space.points()
 
@@ -74,22 +71,24 @@ class OptunaSampler:
         if self.followups.finalists and self.leaderboard.leaders:
             self._wanted = 0
 
-    def propose(self) -> list[tuple[str, Config]]:
-        """New configurations, of no row. Sampled ones that come together share a concept stage."""
+    def propose(self) -> list[Proposal]:
+        """The next configuration. In sequential training, several that share a concept stage."""
+        role: Role = "paper" if self._planned else "sampled"
         first = self._next() if self._unsampled else None
         if first is None:
             self._wanted = 0
-            return [("", config) for config in self.followups.propose()]
-        configs = [first]
+            return self.followups.propose()
+        others: list[Config] = []
         if first.stages[0] == "concepts" and first in self.space:
             for _ in range(min(TARGETS_PER_STAGE - 1, self._unsampled - len(self._planned))):
-                configs += filter(None, [self._ask(first.stage_settings("concepts"))])
-        return [("", config) for config in configs]
+                others += filter(None, [self._ask(first.stage_settings("concepts"))])
+        return [Proposal(config=first, role=role), *(Proposal(config=each) for each in others)]
 
     def tell(self, result: TrialResult) -> None:
-        """Report a configuration's end to the study; one that is running is left open."""
-        if (trial := self._trials.get(result.proposal.id)) is None:
+        """Report a configuration's end to the study, once. One that is running is left open."""
+        if result.status == "running" or (trial := self._trials.get(result.proposal.id)) is None:
             return
+        self._trials[result.proposal.id] = None
         if result.status == "complete" and not result.config.recipe.competes:
             self.study.tell(trial, state=TrialState.PRUNED)  # However good, it is no place to look.
         elif result.status == "complete":
@@ -98,7 +97,7 @@ class OptunaSampler:
         elif result.status == "pruned":
             trial.report(result.objective, len(result.fits) * result.scored[-1])
             self.study.tell(trial, state=TrialState.PRUNED)
-        elif result.status == "failed":
+        else:
             self.study.tell(trial, state=TrialState.FAIL)
 
     @property
@@ -109,7 +108,7 @@ class OptunaSampler:
         if self._planned:
             return self._add(self._planned.popleft())
         for variant in sorted(self._variants, key=self._tried.__getitem__):
-            if self._tried[variant] < self._share and (
+            if self._tried[variant] < self._quota and (
                 config := self._ask(self._variants[variant])
             ):
                 return config

@@ -1,14 +1,14 @@
 """Which fits to run next, and which of them as one stack. Knows nothing of Ray or of storage."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 from cbmtune.cbm.config import Stage
-from cbmtune.tuning.search.pruners import HALVING, score_at
-from cbmtune.tuning.search.tasks import FitRequest, Outcome, Task
-from cbmtune.tuning.state.leaderboard import LEADERS, Leaderboard, TrialResult
+from cbmtune.tuning.search.pruners import Pruner
+from cbmtune.tuning.search.tasks import FitRequest, FitTask, Outcome
+from cbmtune.tuning.state.artifacts import keep_threshold
+from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 
 _STACK_PARAMETERS = {False: 4_000_000, True: 64_000_000}
 """Head parameters in one stack, on a CPU and on a GPU. A CPU gains nothing from more."""
@@ -19,84 +19,71 @@ _ROUNDS = 4
 
 
 @dataclass(frozen=True)
-class _Unit:
+class Unit:
     """Fits that are ready and are never split: a configuration's folds, or a single fit."""
 
     stage: Stage
     requests: tuple[FitRequest, ...]
     stack_key: str | None
-    """None for a fit that runs alone."""
+    """Units with the same key can train as one stack. One with None trains alone."""
     listed: tuple[int, ...] = ()
     eager: bool = True
     """False while an earlier fold may yet show that this one is not needed."""
 
 
 class Planner:
-    def __init__(self, leaderboard: Leaderboard) -> None:
-        self.leaderboard, self.run = leaderboard, leaderboard.run
+    def __init__(self, leaderboard: Leaderboard, pruner: Pruner) -> None:
+        self.leaderboard, self.run, self.pruner = leaderboard, leaderboard.run, pruner
         self.running: set[str] = set()
+        """The keys of the fits that are in training."""
+        self.isolated: set[str] = set()
+        """The keys of fits that may have broken a stack. Their configuration now trains alone."""
         self._parameters: dict[str, int] = {}
         self._limits: dict[str, int] = {}
-        self._firsts: dict[str, str] = {}
-        self._reached: defaultdict[tuple[Stage, int], dict[str, float]] = defaultdict(dict)
 
-    def note(self, result: TrialResult) -> None:
-        """Learn of a new or a changed configuration."""
-        self._firsts.setdefault(result.config.variant, result.proposal.id)
-        if (
-            len(result.fits) == self.run.folds
-            and result.config.finetune == "none"
-            and result.config.recipe.competes
-        ):
-            config, listed = result.config, result.listed
-            means = {epoch: float(result.objectives(epoch).mean()) for epoch in result.scored}
-            for rung in means.keys() & set(HALVING.rungs(listed)):
-                score = score_at(rung, means, listed)
-                self._reached[config.stages[-1], rung][result.proposal.id] = score
-
-    def prunable(self, result: TrialResult) -> bool:
-        """A variant's first configuration always runs to the end, and so does a reference."""
-        later = self._firsts[result.config.variant] != result.proposal.id
-        return self.run.spec.prunes and later and result.config.recipe.competes
-
-    def next_task(
-        self, slots: int, gpu: bool, unproposed: int, propose: Callable[[], bool]
-    ) -> Task | None:
-        """A task for a free slot. `propose` adds configurations, and says whether it could."""
-        total = len(self.leaderboard.all) + unproposed
-        while True:
-            units = sorted(self._units(), key=lambda u: (not u.eager, u.stage != "target"))
-            waiting = len(units) + total - len(self.leaderboard.all)
-            fair = max(1, min(-(-waiting // slots), total // (_ROUNDS * slots)))
-            room = self._room(units[0], gpu, fair) if units else 1
-            wanted = 1 if units and units[0].stage == "target" else room
-            if sum(unit.eager for unit in units) >= wanted or not propose():
-                break
+    def next_stack(self, slots: int, gpu: bool, unproposed: int) -> tuple[list[Unit], bool]:
+        """The best stack for a free slot, and whether it is full without more configurations."""
+        units = sorted(self._units(), key=lambda u: (not u.eager, u.stage != "target"))
         if not units:
-            return None
-        first = units[0]
-        stack = [
-            first,
-            *(u for u in units[1:] if (u.stack_key, u.listed) == (first.stack_key, first.listed)),
-        ][:room]
+            return [], False
+        first, total = units[0], len(self.leaderboard.all) + unproposed
+        fair = max(1, min(-(-(len(units) + unproposed) // slots), total // (_ROUNDS * slots)))
+        room = self._room(first, gpu, fair)
+        alike = [u for u in units if (u.stack_key, u.listed) == (first.stack_key, first.listed)]
+        wanted = 1 if first.stage == "target" else room
+        return alike[:room], sum(unit.eager for unit in units) >= wanted
+
+    def start(self, stack: Sequence[Unit]) -> FitTask:
+        """Make a task of a stack. Its fits count as running until the task has `finished`."""
+        stage, listed = stack[0].stage, stack[0].listed
         # Neighbours of one rate share a call of the optimiser.
-        stack.sort(key=lambda unit: unit.requests[0].config.rate(first.stage, 0))
-        return self._task(
-            first.stage, tuple(request for unit in stack for request in unit.requests)
+        by_rate = sorted(stack, key=lambda unit: unit.requests[0].config.rate(stage, 0))
+        requests = tuple(request for unit in by_rate for request in unit.requests)
+        self.running |= {request.key for request in requests}
+        if stage == "concepts":
+            return FitTask(stage, requests, self._concept_epochs(), run=self.run)
+        return FitTask(
+            stage,
+            requests,
+            listed,
+            self.pruner.rungs([request.config_id for request in requests]),
+            keep_threshold(self.leaderboard),
+            self.leaderboard.all[requests[0].config_id].finalist,
+            run=self.run,
         )
 
-    def finished(self, task: Task, outcome: Outcome) -> None:
-        self.running -= {request.key for request in task.requests}
+    def finished(self, task: FitTask, outcome: Outcome) -> None:
+        self.running -= task.keys
         if outcome.parameters:
             self._parameters[task.requests[0].config.stack_key(task.stage)] = outcome.parameters
 
-    def shrink(self, task: Task) -> bool:
+    def shrink(self, task: FitTask) -> bool:
         """Make stacks like this one half as large from now on, if they can be."""
-        configurations = len({request.config_id for request in task.requests})
+        configurations = len(task.config_ids)
         self._limits[task.requests[0].config.stack_key(task.stage)] = max(1, configurations // 2)
         return configurations > 1
 
-    def _room(self, unit: _Unit, gpu: bool, fair: int) -> int:
+    def _room(self, unit: Unit, gpu: bool, fair: int) -> int:
         """How many units like this one make a stack."""
         if unit.stack_key is None or unit.requests[0].config.recipe.solver:
             return 1
@@ -108,86 +95,45 @@ class Planner:
                 room = min(room, fair, _STACK_PARAMETERS[gpu] // (parameters * members))
         return max(1, min(room, self._limits.get(unit.stack_key, room)))
 
-    def _units(self) -> Iterator[_Unit]:
+    def _units(self) -> Iterator[Unit]:
         taken = set(self.running)
         for result in islice(self.leaderboard.open.values(), _LOOK_AHEAD):
             for unit in self._units_of(result, taken):
                 taken.update(request.key for request in unit.requests)
                 yield unit
 
-    def _units_of(self, result: TrialResult, taken: set[str]) -> list[_Unit]:
-        config, fits, concept_keys = result.config, self.leaderboard.fits, result.concept_keys
-        prunable, apart = self.prunable(result), config.finetune != "none"
-        due = [f for f, key in enumerate(result.keys) if key not in fits and key not in taken]
-        ready = [fold for fold in due if not concept_keys or concept_keys[fold] in fits]
-        config_id = result.proposal.id
-        last = [
-            FitRequest(
-                result.keys[f],
-                config,
-                f,
-                config_id,
-                concept_keys[f] if concept_keys else "",
-                prunable,
-            )
-            for f in ready
-        ]
-        first = [
-            FitRequest(concept_keys[f], config, f, concept_keys[0])
-            for f in due
-            if f not in ready and concept_keys[f] not in taken
-        ]
+    def _units_of(self, result: TrialResult, taken: set[str]) -> list[Unit]:
+        """The fits of one configuration that can start now."""
+        config, id_, done = result.config, result.proposal.id, self.leaderboard.fits
+        keys, concept_keys = result.keys, result.concept_keys
+        races, fine_tunes = self.pruner.races(result), config.finetune != "none"
+        due = [fold for fold, key in enumerate(keys) if key not in done and key not in taken]
 
-        def together(stage: Stage, requests: list[FitRequest]) -> list[_Unit]:
-            return (
-                [_Unit(stage, tuple(requests), config.stack_key(stage), result.listed)]
-                if requests
-                else []
-            )
+        def unit(stage: Stage, requests: list[FitRequest], eager: bool = True) -> Unit:
+            alone = (fine_tunes and stage != "target") or requests[0].key in self.isolated
+            stack_key = None if alone else config.stack_key(stage)
+            return Unit(stage, tuple(requests), stack_key, result.listed, eager)
 
-        units = []
-        if concept_keys and (ready == due or (apart and prunable)):
-            units += together("target", last)
-        stage, requests = config.stages[0], first if concept_keys else last
-        races = prunable and len(result.listed) == 1 and not (concept_keys or config.recipe.solver)
-        if not (apart or races):
-            return units + together(stage, requests)
-        idle = self.running.isdisjoint((*result.keys, *concept_keys))
-        key = None if apart else config.stack_key(stage)
+        units, stage = [], config.stages[0]
+        if concept_keys:
+            ready = [fold for fold in due if concept_keys[fold] in done]
+            if ready and (ready == due or races):
+                targets = [FitRequest(keys[f], config, f, id_, concept_keys[f]) for f in ready]
+                units.append(unit("target", targets))
+            due = [fold for fold in due if fold not in ready and concept_keys[fold] not in taken]
+        requests = [FitRequest((concept_keys or keys)[fold], config, fold, id_) for fold in due]
+        if not (fine_tunes or races):
+            return [*units, unit(stage, requests)] if requests else units
+        idle = self.running.isdisjoint((*keys, *concept_keys))
         return units + [
-            _Unit(stage, (request,), key, result.listed, not prunable or (idle and not place))
+            unit(stage, [request], eager=not races or (idle and place == 0))
             for place, request in enumerate(requests)
         ]
 
     def _concept_epochs(self) -> tuple[int, ...]:
-        """Every count that a target stage may come to ask for, in any row."""
+        """Every epoch count of a concept stage that a target stage may ask for, in any row."""
         rows = {
             result.proposal.row for result in self.leaderboard.all.values() if result.concept_keys
         }
         counts = {count for row in rows for count in self.run.spaces[row].listed("concept_epochs")}
         return tuple(sorted(counts))
-
-    def _task(self, stage: Stage, requests: tuple[FitRequest, ...]) -> Task:
-        self.running |= {request.key for request in requests}
-        if stage == "concepts":
-            return Task(self.run, stage, requests, self._concept_epochs())
-        listed, leaders = (
-            self.leaderboard.all[requests[0].config_id].listed,
-            self.leaderboard.leaders,
-        )
-        folds = Counter(request.config_id for request in requests)
-        halves = [
-            o.config.finetune == "none" and folds[o.config_id] == self.run.folds for o in requests
-        ]
-        prunes = self.run.spec.prunes and requests[0].config.recipe.competes
-        rungs = HALVING.rungs(listed) if prunes else ()
-        return Task(
-            self.run,
-            stage,
-            tuple(
-                replace(o, prunable=o.prunable and h) for o, h in zip(requests, halves, strict=True)
-            ),
-            listed,
-            {rung: tuple(self._reached[stage, rung].values()) for rung in rungs},
-            leaders[-1].objective if len(leaders) == LEADERS else float("-inf"),
-        )

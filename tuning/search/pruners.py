@@ -1,38 +1,49 @@
-"""When to stop a hopeless configuration. `benchmarks/pruning.py` replays these rules."""
+"""Every decision to stop a hopeless configuration early.
+
+`Halving` and `Racing` are the rules, which `benchmarks/pruning.py` replays. `Pruner` applies them
+to a search, and is all that the scheduler and the planner know of. A new rule that acts between
+fits belongs in `Pruner.losers`, and one that acts between epochs in `Rungs.losers`.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
 
+from cbmtune.cbm.config import Stage
 from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
+
+Curve = Mapping[int, float]
+"""A configuration's mean objective over its folds, at each epoch that was scored."""
 
 
-def score_at(rung: int, means: Mapping[int, float], listed: Sequence[int]) -> float:
-    """The best of a configuration's fold means at the rung and at listed counts before it."""
-    return max(means[epoch] for epoch in (rung, *listed) if epoch <= rung)
+def score_at(rung: int, curve: Curve, listed: Sequence[int]) -> float:
+    """The best of a curve at the rung and at the listed epoch counts before it."""
+    return max(curve[epoch] for epoch in (rung, *listed) if epoch <= rung)
 
 
 @dataclass(frozen=True)
 class Halving:
-    """For folds that run together: at each rung, only the best fold means so far go on."""
+    """Successive halving, for folds that train together: only the best go on from each rung."""
 
-    shares: tuple[float, ...] = (1 / 8, 3 / 8)
-    """Where the rungs stand, as shares of the largest epoch count."""
+    fractions: tuple[float, ...] = (1 / 8, 3 / 8)
+    """Where the rungs stand, as fractions of the largest epoch count."""
     keep: float = 1 / 3
 
     def rungs(self, listed: Sequence[int]) -> tuple[int, ...]:
-        """A single epoch count has none: quick learners lead early, and have overfitted by then."""
-        places = {max(2, round(share * listed[-1])) for share in self.shares if len(listed) > 1}
-        return tuple(sorted(place for place in places if place < listed[-1]))
+        """A single epoch count has no rungs: quick learners lead early, and overfit by the end."""
+        epochs = {max(2, round(each * listed[-1])) for each in self.fractions if len(listed) > 1}
+        return tuple(sorted(epoch for epoch in epochs if epoch < listed[-1]))
 
     def survives(self, own: float, scores: Sequence[float]) -> bool:
-        """`scores` are of all who have reached this rung, this one included."""
+        """`scores` are of all configurations that have reached the rung, this one included."""
         return sum(score > own for score in scores) < math.ceil(self.keep * len(scores))
 
 
 @dataclass(frozen=True)
 class Racing:
-    """For folds that run apart: stop when k paired folds trail the leader by margin / √k.
+    """For folds that train in turn: stop when k paired folds trail the leader by margin / √k.
 
     A margin keeps near misses going, and in replays cost much training for little score.
     """
@@ -44,3 +55,88 @@ class Racing:
 
 
 HALVING, RACING = Halving(), Racing()
+
+
+@dataclass(frozen=True)
+class Rungs:
+    """What a task needs in order to prune its own stack between epochs."""
+
+    earlier: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    """For each rung's epoch, the scores of the configurations that reached it before this task."""
+    prunable: frozenset[str] = frozenset()
+
+    def losers(self, epoch: int, curves: Mapping[str, Curve], listed: Sequence[int]) -> list[str]:
+        """The ids that stop at this epoch, of the configurations with all folds in the stack."""
+        if epoch not in self.earlier:
+            return []
+        scores = {id_: score_at(epoch, curve, listed) for id_, curve in curves.items()}
+        everyone = [*self.earlier[epoch], *scores.values()]
+        return [
+            i for i in self.prunable & scores.keys() if not HALVING.survives(scores[i], everyone)
+        ]
+
+
+class Pruner:
+    def __init__(self, leaderboard: Leaderboard) -> None:
+        self.leaderboard, self.run = leaderboard, leaderboard.run
+        self._first_of_variant: dict[str, str] = {}
+        self._reached: defaultdict[tuple[Stage, int], dict[str, float]] = defaultdict(dict)
+        for result in leaderboard.all.values():
+            self.note(result)
+
+    def note(self, result: TrialResult) -> None:
+        """Learn of a new or a changed configuration."""
+        config, listed = result.config, result.listed
+        self._first_of_variant.setdefault(config.variant, result.proposal.id)
+        if self._halves(result, len(result.fits)):
+            curve = {epoch: float(result.objectives(epoch).mean()) for epoch in result.scored}
+            for rung in curve.keys() & set(HALVING.rungs(listed)):
+                score = score_at(rung, curve, listed)
+                self._reached[config.stages[-1], rung][result.proposal.id] = score
+
+    def races(self, result: TrialResult) -> bool:
+        """Whether its folds should train in turn, so that a poor one can spare the others."""
+        config = result.config
+        no_rungs = len(result.listed) == 1 and not (result.concept_keys or config.recipe.solver)
+        return self._prunable(result) and (config.finetune != "none" or no_rungs)
+
+    def losers(self, in_training: Set[str]) -> list[TrialResult]:
+        """The unfinished configurations whose folds so far trail the leader's.
+
+        One with a fit among the keys `in_training` is judged when that fit is back. The work is
+        paid for already, and may complete the configuration.
+        """
+        return [
+            result
+            for leader in self.leaderboard.leaders[:1]
+            for result in self.leaderboard.open.values()
+            if result.fits and self._prunable(result) and in_training.isdisjoint(result.keys)
+            if RACING.trails(
+                result.objectives(result.epoch),
+                leader.objectives(leader.epoch)[[fit.fold for fit in result.fits]],
+            )
+        ]
+
+    def rungs(self, config_ids: Sequence[str]) -> Rungs:
+        """The rungs of a stack, given the configuration of each of its members."""
+        folds = Counter(config_ids)
+        results = [self.leaderboard.all[id_] for id_ in folds]
+        first = results[0]
+        if not (self.run.spec.prunes and first.config.recipe.competes):
+            return Rungs()
+        stage = first.config.stages[-1]
+        halved = (each for each in results if self._halves(each, folds[each.proposal.id]))
+        return Rungs(
+            {e: tuple(self._reached[stage, e].values()) for e in HALVING.rungs(first.listed)},
+            frozenset(each.proposal.id for each in halved if self._prunable(each)),
+        )
+
+    def _halves(self, result: TrialResult, folds: int) -> bool:
+        """Halving compares concept models with frozen encoders, on the mean of all folds."""
+        config = result.config
+        return folds == self.run.folds and config.finetune == "none" and config.recipe.competes
+
+    def _prunable(self, result: TrialResult) -> bool:
+        """A variant's first configuration always runs to the end, and so does a reference."""
+        later = self._first_of_variant[result.config.variant] != result.proposal.id
+        return self.run.spec.prunes and later and result.config.recipe.competes

@@ -3,7 +3,9 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Iterable, Set
 from dataclasses import replace
+from itertools import islice
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
@@ -12,8 +14,9 @@ from cbmtune.tuning.search.allocation import Allocation
 from cbmtune.tuning.search.grid_sampler import GridSampler
 from cbmtune.tuning.search.optuna_sampler import OptunaSampler
 from cbmtune.tuning.search.planner import Planner
-from cbmtune.tuning.search.pruners import RACING
-from cbmtune.tuning.search.tasks import FitRequest, Outcome, Task
+from cbmtune.tuning.search.pruners import Pruner
+from cbmtune.tuning.search.tasks import FitTask, InterventionTask, Outcome, Task
+from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import TrialResult, read_leaderboard
 from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal
 from cbmtune.tuning.state.run import Run
@@ -22,26 +25,26 @@ _ATTEMPTS = 4
 """A fit fails once its actor has been lost so many times."""
 _HOPELESS = 5
 """The sweep ends when so many configurations have failed and none has finished."""
-_FROZEN_SHARE = 0.2
-"""Of the time, what sampling may take when finalists are to follow."""
-_SETTLING = 0.99
-"""Finalists stop this far into the time, so that the results are out by its end."""
+_SAMPLING_TIME = 0.2
+"""The fraction of the time limit that sampling may take when finalists are to follow."""
+_FINALISTS_TIME = 0.99
+"""Finalists stop at this fraction of the time limit, so that the results are out by its end."""
 
 
 class Search:
-    """Its finalists have the time until the end of its `turn`, which is in shares of `hours`."""
+    """`turn` is the part of the time limit that this search may plan with, from 0 to 1."""
 
     def __init__(self, run: Run, started: float, turn: tuple[float, float] = (0, 1)) -> None:
         self.run, self.ledger = run, Ledger(run.store)
         seconds = 3600 * (run.spec.hours or math.inf)
         self.deadline = started + seconds
-        self._hurry_at = started + seconds * (turn[0] + _FROZEN_SHARE * (turn[1] - turn[0]))
-        self._settle_at = started + seconds * turn[1] * _SETTLING
-        self.leaderboard = read_leaderboard(run, retry=True)
+        self._sampling_ends = started + seconds * (turn[0] + _SAMPLING_TIME * (turn[1] - turn[0]))
+        self._finalists_end = started + seconds * turn[1] * _FINALISTS_TIME
+        self.leaderboard = read_leaderboard(run, verify=True)
+        self._resume()
         write_columns(run)
-        self.planner = Planner(self.leaderboard)
-        for result in self.leaderboard.all.values():
-            self.planner.note(result)
+        self.pruner = Pruner(self.leaderboard)
+        self.planner = Planner(self.leaderboard, self.pruner)
         earlier, grid = self.leaderboard.all.values(), run.spec.sampler == "grid"
         self.sampler = GridSampler(run.spaces, earlier) if grid else OptunaSampler(self.leaderboard)
         self._number = 1 + max(
@@ -50,103 +53,166 @@ class Search:
         frozen = all(space.listed("finetune") == ("none",) for space in run.spaces.values())
         self._tasks_each = 1 if frozen else run.folds
         self.allocation = Allocation(run.spec.resources, max(1, self.left * self._tasks_each))
-        self._intervened = run.depth > 0
+        self._intervened = False
+        self._checked_winners: set[str] = set()
         self._lost: Counter[str] = Counter()
         if grid:
             self._propose()
+        self._require_winners_weights()
 
     @property
     def left(self) -> int:
-        """Configurations that have not ended."""
+        """How many configurations have not ended."""
         return self.sampler.left + len(self.leaderboard.open)
 
     def next_task(self, cluster: Cluster) -> Task | None:
         """Work for a free slot, if there is any now."""
         if (seconds_left := self.deadline - time.monotonic()) <= 0:
             return None
-        if time.monotonic() > self._hurry_at:
+        if time.monotonic() > self._sampling_ends:
             self.sampler.stop_sampling()
         share, slots = self.allocation.share(cluster), self.allocation.slots(cluster)
-        task = self.planner.next_task(slots, share.gpus > 0, self.sampler.left, self._propose)
-        if task and self.run.is_finalist(task.requests[0].config):
-            seconds_left = min(seconds_left, self._finalists_turn(slots))
-        task = task or self._interventions()
+        while True:
+            stack, full = self.planner.next_stack(slots, share.gpus > 0, self.sampler.left)
+            if full or not (self._propose() or self._require_winners_weights()):
+                break
+        task = self.planner.start(stack) if stack else self._interventions()
+        if isinstance(task, FitTask) and task.time_limited:
+            seconds_left = min(seconds_left, self._finalist_seconds(slots))
         return task and replace(task, share=share, seconds_left=seconds_left)
 
     def finished(self, task: Task, outcome: Outcome, cluster: Cluster) -> None:
         if outcome.fatal:
             raise UserError(outcome.fatal)
+        if not isinstance(task, FitTask):
+            return
         self.allocation.measured(outcome.gpu_memory, cluster, self.left * self._tasks_each)
-        keys = [request.key for request in task.requests]
-        fits = self.ledger.fits(keys)
-        if outcome.out_of_memory and not (
+        undone = self._count(task, outcome)
+        if outcome.error:
+            self._fail(task, undone, outcome.error)
+        elif outcome.out_of_memory and not (
             self.allocation.grow(task.share) or self.planner.shrink(task)
         ):
             cause = "out of memory. Lower `batch` or `size`, or train less of the encoder"
-            fits += task.fail(set(keys) - {fit.key for fit in fits}, cause)
-        self._count(task, outcome, fits)
+            self._fail(task, undone, cause)
+        self._review()
 
     def lost(self, task: Task, cause: str) -> None:
         """The task's actor died. Its fits go on from their checkpoint, a few times."""
-        fits = self.ledger.fits(request.key for request in task.requests)
-        undone = {request.key for request in task.requests} - {fit.key for fit in fits}
-        self._lost.update(undone)
-        spent = {key for key in undone if self._lost[key] >= _ATTEMPTS}
-        fits += task.fail(spent, f"its actor was lost {_ATTEMPTS} times: {cause}")
-        self._count(task, Outcome(), fits)
+        if isinstance(task, FitTask):
+            self._lost.update(undone := self._count(task, Outcome()))
+            spent = {key for key in undone if self._lost[key] >= _ATTEMPTS}
+            self._fail(task, spent, f"its actor was lost {_ATTEMPTS} times: {cause}")
+            self._review()
 
-    def _interventions(self) -> Task | None:
+    def _resume(self) -> None:
+        """Reopen the fits that failed or ran out of time, and what was decided on their scores."""
+        leaderboard = self.leaderboard
+        again = {key for key, fit in leaderboard.fits.items() if fit.unfinished}
+        for result in list(leaderboard.all.values()):
+            if result.proposal.raced_out and (result.status != "pruned" or again & {*result.keys}):
+                self._record(result.proposal.model_copy(update={"raced_out": False}))
+        self._redo(again)
+        self._require_concept_weights(leaderboard.open.values())
+
+    def _require_concept_weights(self, results: Iterable[TrialResult]) -> None:
+        """A target stage reads its concept stage's weights, so one that lost them trains again."""
+        needed = {
+            artifacts.weights_name(key, result.config.concept_epochs): key
+            for result in results
+            for key in result.concept_keys
+            if key in self.leaderboard.fits and not result.cause
+        }
+        self._redo({needed[name] for name in artifacts.missing(self.run, needed)})
+
+    def _require_winners_weights(self) -> bool:
+        """When the search has ended, reopen any fold of the winner that has lost its weights."""
+        winner = self._winner()
+        if winner is None or winner.proposal.id in self._checked_winners:
+            return False
+        self._checked_winners.add(winner.proposal.id)
+        needed = artifacts.weight_files(winner)
+        missing = artifacts.missing(self.run, needed)
+        self._redo({winner.keys[needed[name]] for name in missing})
+        self._require_concept_weights([winner])
+        return bool(missing)
+
+    def _winner(self) -> TrialResult | None:
+        """The winner of a search that has ended. The inner searches of a nested run have none."""
+        ended = not (self.run.depth or self.sampler.left or self.leaderboard.open)
+        return next(iter(self.leaderboard.leaders), None) if ended else None
+
+    def _interventions(self) -> InterventionTask | None:
         """The last task, while an actor is still warm. A trained encoder would take too long."""
-        if self._intervened or self.sampler.left or self.leaderboard.open:
+        winner = self._winner()
+        if self._intervened or winner is None or winner.config.finetune != "none":
             return None
         self._intervened = True
-        for winner in self.leaderboard.leaders[:1]:
-            if winner.config.finetune == "none":
-                request = FitRequest(winner.keys[0], winner.config, 0, winner.proposal.id)
-                return Task(self.run, winner.config.stages[-1], (request,), (), intervenes=True)
-        return None
+        return InterventionTask(winner.config, winner.proposal.id, run=self.run)
 
-    def _finalists_turn(self, slots: int) -> float:
-        """An equal part of the time for each fit still to be made, and never next to none."""
-        finalists = (s for s in self.leaderboard.open.values() if s.finalist)
+    def _finalist_seconds(self, slots: int) -> float:
+        """An equal part of the time for each fit still to be made, and at least a checkpoint's."""
+        finalists = (result for result in self.leaderboard.open.values() if result.finalist)
         fits = sum(self.run.folds - len(result.fits) for result in finalists)
-        seconds = (self._settle_at - time.monotonic()) / math.ceil(fits / slots)
+        seconds = (self._finalists_end - time.monotonic()) / math.ceil(fits / slots)
         return max(seconds, self.run.spec.checkpoint_seconds)
 
-    def _count(self, task: Task, outcome: Outcome, fits: list[Fit]) -> None:
+    def _count(self, task: FitTask, outcome: Outcome) -> set[str]:
+        """Count what a task wrote to the ledger, and give the keys of the fits that it did not."""
         self.planner.finished(task, outcome)
+        fits = self.ledger.fits(task.keys)
         for result in self.leaderboard.enter(fits):
             self._changed(result)
-        for result in [s for s in self.leaderboard.open.values() if s.fits and self._trails(s)]:
-            proposal = result.proposal.model_copy(update={"raced_out": True})
-            self.ledger.propose(proposal)
-            self._changed(self.leaderboard.propose(proposal))
-        if not self.leaderboard.leaders:
-            failed = [s for s in self.leaderboard.all.values() if s.cause]
-            first = list(self.leaderboard.all.values())[:_HOPELESS]
-            if len(failed) >= _HOPELESS and all(result.cause for result in first):
-                raise UserError(
-                    f"The first {_HOPELESS} configurations all failed, in {first[0].cause}"
-                )
+        return task.keys - {fit.key for fit in fits}
 
-    def _trails(self, result: TrialResult) -> bool:
-        if not (self.leaderboard.leaders and self.planner.prunable(result)):
-            return False
-        leader = self.leaderboard.leaders[0]
-        paired = leader.objectives(leader.epoch)[[fit.fold for fit in result.fits]]
-        return RACING.trails(result.objectives(result.epoch), paired)
+    def _fail(self, task: FitTask, keys: Set[str], cause: str) -> None:
+        """Fail these fits. In a stack of several configurations, each first gets a try alone."""
+        if len(task.config_ids) > 1:
+            self.planner.isolated |= keys
+            return
+        fits = [
+            Fit(key=request.key, stage=task.stage, fold=request.fold, status="failed", cause=cause)
+            for request in task.requests
+            if request.key in keys
+        ]
+        for fit in fits:
+            self.ledger.enter(fit, {})
+        for result in self.leaderboard.enter(fits):
+            self._changed(result)
+
+    def _review(self) -> None:
+        """Act on the new state of the leaderboard."""
+        for result in self.pruner.losers(self.planner.running):
+            self._changed(self._record(result.proposal.model_copy(update={"raced_out": True})))
+        first = list(islice(self.leaderboard.all.values(), _HOPELESS))
+        if (
+            sum(bool(result.cause) for result in first) == _HOPELESS
+            and not self.leaderboard.leaders
+        ):
+            raise UserError(f"The first {_HOPELESS} configurations all failed, in {first[0].cause}")
+        self._require_winners_weights()
+
+    def _propose(self) -> bool:
+        """Record the sampler's next configurations, and say whether it had any."""
+        proposals = self.sampler.propose()
+        for proposal in proposals:
+            result = self._record(proposal.model_copy(update={"number": self._number}))
+            self._number += 1
+            self._require_concept_weights([result])
+            self._changed(result)
+        return bool(proposals)
+
+    def _record(self, proposal: Proposal) -> TrialResult:
+        self.ledger.propose(proposal)
+        return self.leaderboard.propose(proposal)
+
+    def _redo(self, keys: Set[str]) -> None:
+        for key in keys:
+            self.ledger.forget(key)
+        self.leaderboard.forget(keys)
 
     def _changed(self, result: TrialResult) -> None:
-        self.planner.note(result)
+        self.pruner.note(result)
         if result.status != "running":
             self.sampler.tell(result)
             write_board(self.run.store, result)
-
-    def _propose(self) -> bool:
-        configs = self.sampler.propose()
-        for row, config in configs:
-            proposal = Proposal(number=self._number, config=config, row=row)
-            self._number += 1
-            self.ledger.propose(proposal)
-            self._changed(self.leaderboard.propose(proposal))
-        return bool(configs)

@@ -1,11 +1,10 @@
 """What the driver sends to a trial actor, and what comes back."""
 
-from collections.abc import Container
 from dataclasses import dataclass, field
 
 from cbmtune.cbm.config import Config, Stage
 from cbmtune.cluster.runtime.connect import Cluster
-from cbmtune.tuning.state.ledger import Fit, Ledger, config_id
+from cbmtune.tuning.search.pruners import Rungs
 from cbmtune.tuning.state.run import Run
 
 
@@ -17,10 +16,9 @@ class FitRequest:
     config: Config
     fold: int
     config_id: str
-    """Shared by the folds of one configuration, or of one concept stage."""
+    """The configuration that asks for it. Others may come to use the same concept stage."""
     concept_key: str = ""
     """The key of the concept stage that a target stage reads."""
-    prunable: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,47 +44,54 @@ class TrialResources:
         return f"{self.cpus} CPU{'s' * (self.cpus != 1)} and {gpus}"
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Task:
-    """Fits that train as one stack."""
+    """One Tune trial's work. Ray's dashboard lists it by its `repr`."""
 
     run: Run
+    share: TrialResources = TrialResources()
+    seconds_left: float = float("inf")
+
+
+@dataclass(frozen=True, repr=False)
+class FitTask(Task):
+    """Fits that train as one stack."""
+
     stage: Stage
     requests: tuple[FitRequest, ...]
     epochs: tuple[int, ...]
-    """The listed epoch counts."""
-    rungs: dict[int, tuple[float, ...]] = field(default_factory=dict)
-    """At each rung of halving, the scores of those who reached it before."""
+    """The epoch counts at which the fits are scored. They train to the last."""
+    rungs: Rungs = field(default_factory=Rungs)
     keep_threshold: float = float("-inf")
-    """The objective that it takes to be a leader."""
-    share: TrialResources = TrialResources()
-    seconds_left: float = float("inf")
-    intervenes: bool = False
-    """It trains nothing, and stores the intervention curves of its one order's configuration."""
+    """A configuration with a lower objective cannot be a leader, so its weights are not stored."""
+    time_limited: bool = False
+    """If time runs out, the fits are scored at their last epoch. Resuming continues them."""
 
-    def fail(self, keys: Container[str], cause: str) -> list[Fit]:
-        """Enter these of its fits in the ledger as failed."""
-        fits = [
-            Fit(key=request.key, stage=self.stage, fold=request.fold, status="failed", cause=cause)
-            for request in self.requests
-            if request.key in keys
-        ]
-        for fit in fits:
-            Ledger(self.run.store).enter(fit, {})
-        return fits
+    @property
+    def keys(self) -> set[str]:
+        return {request.key for request in self.requests}
+
+    @property
+    def config_ids(self) -> set[str]:
+        return {request.config_id for request in self.requests}
 
     def __repr__(self) -> str:
-        """As Ray's dashboard lists it. The id is the leaderboard's."""
-        first, configurations = (
-            self.requests[0],
-            len({request.config_id for request in self.requests}),
-        )
-        if self.intervenes:
-            return f"{first.config.variant} {first.config_id}, interventions"
+        first, more = self.requests[0], len(self.config_ids) - 1
         stage = "" if len(first.config.stages) == 1 else f", {self.stage} stage"
         folds = f"fold {first.fold}" if len(self.requests) == 1 else f"{len(self.requests)} fits"
-        others = f" and {configurations - 1} more" if configurations > 1 else ""
-        return f"{first.config.variant} {config_id(first.config)}{others}{stage}, {folds}"
+        others = f" and {more} more" if more else ""
+        return f"{first.config.variant} {first.config_id}{others}{stage}, {folds}"
+
+
+@dataclass(frozen=True, repr=False)
+class InterventionTask(Task):
+    """Computes a complete configuration's intervention curves, and stores them for the report."""
+
+    config: Config
+    config_id: str
+
+    def __repr__(self) -> str:
+        return f"{self.config.variant} {self.config_id}, interventions"
 
 
 @dataclass(frozen=True)
@@ -100,5 +105,7 @@ class Outcome:
     images: int = 0
     """Views trained on, counted for every member and every epoch."""
     out_of_memory: bool = False
+    error: str = ""
+    """The exception that ended the task, in one line."""
     fatal: str = ""
     """Why the whole sweep cannot go on."""

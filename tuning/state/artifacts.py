@@ -1,13 +1,25 @@
-"""Fold weights and whole predictions, which only the leaders keep."""
+"""A run's large files outside the ledger: weights, wide predictions and checkpoints.
 
+This module names them, and decides how long each is needed.
+"""
+
+from collections.abc import Collection, Iterable
+
+from cbmtune.cbm.config import digest
 from cbmtune.cbm.evaluation.scoring import Prediction
-from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
+from cbmtune.datasets.schema import Schema
+from cbmtune.tuning.spec.space import Range
+from cbmtune.tuning.state.leaderboard import LEADERS, Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import DamagedError, Ledger, at_once, unpack
 from cbmtune.tuning.state.run import Run
 
 FOLDER = "leaders"
 WIDE = 64
 """With more classes and concept columns than this, predictions stay out of the ledger."""
+
+
+def is_wide(schema: Schema) -> bool:
+    return len(schema.classes) + len(schema.columns) > WIDE
 
 
 def weights_name(key: str, epoch: int) -> str:
@@ -18,14 +30,25 @@ def predictions_name(key: str, epoch: int) -> str:
     return f"{FOLDER}/{key}.{epoch}.npz"
 
 
-def weight_names(leader: TrialResult, fold: int) -> list[str]:
+def checkpoint_name(keys: Iterable[str]) -> str:
+    """A checkpoint is named after the fits still in its stack, which a later task will ask for."""
+    return f"checkpoints/{digest(list(keys))}.npz"
+
+
+def weight_names(result: TrialResult, fold: int) -> list[str]:
     """The files that make up one fold's model."""
-    concept_keys = (
-        [weights_name(leader.concept_keys[fold], leader.config.concept_epochs)]
-        if leader.concept_keys
-        else []
-    )
-    return [*concept_keys, weights_name(leader.keys[fold], leader.epoch)]
+    concepts = result.concept_keys[fold : fold + 1]
+    names = [weights_name(key, result.config.concept_epochs) for key in concepts]
+    return [*names, weights_name(result.keys[fold], result.epoch)]
+
+
+def weight_files(result: TrialResult) -> dict[str, int]:
+    """The files that make up all its fold models, each with its fold."""
+    return {name: fold for fold in range(len(result.keys)) for name in weight_names(result, fold)}
+
+
+def missing(run: Run, names: Collection[str]) -> set[str]:
+    return set(names) - set(run.store.list(f"{FOLDER}/")) if names else set()
 
 
 def read(run: Run, name: str) -> bytes:
@@ -59,13 +82,56 @@ def read_predictions(run: Run, leader: TrialResult, redo: bool = False) -> list[
     return at_once(run.store, one, leader.keys)
 
 
+def keep_threshold(leaderboard: Leaderboard) -> float:
+    """The objective that a configuration must reach for its weights to be worth storing."""
+    keepers = _keepers(leaderboard)
+    if len(keepers) < LEADERS or all(result.may_go_on for result in keepers):
+        return float("-inf")
+    return keepers[-1].objective
+
+
 def tidy(leaderboard: Leaderboard) -> None:
-    """Delete what was kept for configurations that have ended and do not lead."""
-    running = {
-        key for s in leaderboard.all.values() if s.may_go_on for key in (*s.keys, *s.concept_keys)
-    }
-    store, folds = leaderboard.run.store, range(leaderboard.run.folds)
-    wanted = {name for s in leaderboard.leaders for fold in folds for name in weight_names(s, fold)}
-    wanted |= {predictions_name(key, s.epoch) for s in leaderboard.leaders for key in s.keys}
-    idle = (n for n in store.list(f"{FOLDER}/") if n.partition("/")[2].split(".")[0] not in running)
-    at_once(store, store.delete, [name for name in idle if name not in wanted])
+    """Delete the files that neither a leader nor any fit still to be made can need.
+
+    The leaderboard may be an earlier snapshot, so the weights of fits unknown to it are left.
+    """
+    run, results = leaderboard.run, leaderboard.all.values()
+    failed = {key for key, fit in leaderboard.fits.items() if fit.unfinished}
+    unfinished = [r for r in results if r.may_go_on or failed.intersection(_keys([r]))]
+    ended = _keys(results) - _keys(unfinished)
+    reusable = {key for r in results if _may_recur(run, r) for key in r.concept_keys}
+    wanted: set[str] = set()
+    for leader in _keepers(leaderboard):
+        wanted.update(predictions_name(key, leader.epoch) for key in leader.keys)
+        wanted.update(weight_files(leader))
+    spent = []
+    for name in set(run.store.list(f"{FOLDER}/")) - wanted:
+        key = name.partition("/")[2].partition(".")[0]
+        if key in ended and not (key in reusable and name.endswith(".safetensors")):
+            spent.append(name)
+    checkpoints = set(run.store.list("checkpoints/"))
+    if any(result.config.finetune == "none" for result in leaderboard.open.values()):
+        # Any checkpoint of several fits may be in use: its name does not tell whose it is.
+        checkpoints &= {checkpoint_name([key]) for key in ended}
+    checkpoints -= {checkpoint_name([key]) for key in _keys(unfinished)}
+    at_once(run.store, run.store.delete, [*spent, *checkpoints])
+
+
+def _keys(results: Iterable[TrialResult]) -> set[str]:
+    return {key for result in results for key in (*result.keys, *result.concept_keys)}
+
+
+def _keepers(leaderboard: Leaderboard) -> list[TrialResult]:
+    """The leaders. If all may yet train on to a worse score, also the best that will not."""
+    leaders = leaderboard.leaders
+    if not all(leader.may_go_on for leader in leaders):
+        return leaders
+    return leaders + [r for r in leaderboard.ranked() if r.ranks and not r.may_go_on][:1]
+
+
+def _may_recur(run: Run, result: TrialResult) -> bool:
+    """Whether the sampler could propose its concept stage again, now or with more `trials`."""
+    if run.spec.sampler == "grid" or not result.concept_keys:
+        return False
+    dimensions = map(run.spaces[""].dimensions.get, result.config.stage_settings("concepts"))
+    return not any(isinstance(each, Range) and isinstance(each.low, float) for each in dimensions)

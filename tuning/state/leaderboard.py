@@ -1,7 +1,8 @@
 """Where each configuration stands, derived from the ledger's entries alone."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
@@ -10,7 +11,7 @@ import numpy as np
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal
+from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal, Role
 from cbmtune.tuning.state.run import Run
 
 Status = Literal["complete", "running", "pruned", "failed"]
@@ -32,7 +33,10 @@ class TrialResult:
     """Those of `keys` that have scores."""
     cause: str
     """Why it failed, if it did."""
-    finalist: bool
+
+    @property
+    def finalist(self) -> bool:
+        return self.proposal.role == "finalist"
 
     @property
     def config(self) -> Config:
@@ -40,23 +44,27 @@ class TrialResult:
 
     @property
     def name(self) -> str:
-        """Its row's, or else its variant's."""
+        """The name of its row in a table of settings, or else of its variant."""
         return self.proposal.row or self.config.variant + " (fine-tuned)" * self.finalist
 
     @cached_property
     def status(self) -> Status:
         if self.cause:
             return "failed"
-        if self.proposal.raced_out or any(fit.status == "pruned" for fit in self.fits):
+        if any(fit.status == "pruned" for fit in self.fits):
             return "pruned"
-        return "complete" if len(self.fits) == len(self.keys) else "running"
+        if len(self.fits) == len(self.keys):
+            return "complete"
+        return "pruned" if self.proposal.raced_out and self.fits else "running"
 
     @property
     def may_go_on(self) -> bool:
+        """Whether it would train further if there were more time."""
         return self.status == "running" or any(fit.status == "stopped" for fit in self.fits)
 
     @property
     def ranks(self) -> bool:
+        """Whether it can win: it is a complete concept model."""
         return self.status == "complete" and self.config.recipe.competes
 
     @cached_property
@@ -83,11 +91,11 @@ class TrialResult:
         return float(self.objectives(self.epoch).mean())
 
     def objectives(self, epoch: int) -> Array:
-        """[folds done]"""
+        """The objective of each finished fold at this epoch."""
         return np.array([fit.objective[fit.epochs.index(epoch)] for fit in self.fits])
 
     def scores(self, metric: str, epoch: int | None = None) -> Array:
-        """[folds done] at an epoch; by default, at the chosen one."""
+        """A metric of each finished fold, at the chosen epoch unless another is given."""
         return np.array([f.scores[metric][f.epochs.index(epoch or self.epoch)] for f in self.fits])
 
 
@@ -96,6 +104,7 @@ class Leaderboard:
         self.run = run
         self.all: dict[str, TrialResult] = {}
         self.open: dict[str, TrialResult] = {}
+        """The configurations that have not ended, by id like `all`."""
         self.leaders: list[TrialResult] = []
         self.fits: dict[str, Fit] = {}
         self._users: defaultdict[str, set[str]] = defaultdict(set)
@@ -111,17 +120,22 @@ class Leaderboard:
         return self._derive(proposal, keys, concept_keys[0] if concept_keys else ())
 
     def enter(self, fits: Iterable[Fit]) -> list[TrialResult]:
-        """Count these fits, and give the running configurations that they touch."""
-        touched: set[str] = set()
-        for fit in fits:
-            self.fits[fit.key] = fit
-            touched |= self._users[fit.key]
-        before = sorted((self.all[id_] for id_ in touched), key=lambda s: s.proposal.number)
-        after = [self._derive(s.proposal, s.keys, s.concept_keys) for s in before]
-        return [new for old, new in zip(before, after, strict=True) if old.status == "running"]
+        """Count these fits, and give the configurations that were running and use one of them."""
+        self.fits |= (new := {fit.key: fit for fit in fits})
+        return self._update(new)
+
+    def forget(self, keys: Iterable[str]) -> None:
+        """Count these fits no longer."""
+        self._update([self.fits.pop(key).key for key in keys])
+
+    def snapshot(self) -> "Leaderboard":
+        """A copy that another thread can read while the search goes on."""
+        frozen = copy(self)
+        frozen.all, frozen.open, frozen.fits = dict(self.all), dict(self.open), dict(self.fits)
+        return frozen
 
     def ranked(self) -> list[TrialResult]:
-        """Those that rank, best first. References follow, and then partial means."""
+        """Complete concept models, best first. References follow, and then all the others."""
         return sorted(
             self.all.values(), key=lambda s: (not s.ranks, STATUSES.index(s.status), *_rank(s))
         )
@@ -129,37 +143,63 @@ class Leaderboard:
     def count(self, status: Status) -> int:
         return sum(result.status == status for result in self.all.values())
 
+    def _update(self, keys: Iterable[str]) -> list[TrialResult]:
+        touched = {id_ for key in keys for id_ in self._users[key]}
+        before = sorted((self.all[id_] for id_ in touched), key=lambda s: s.proposal.number)
+        after = [self._derive(s.proposal, s.keys, s.concept_keys) for s in before]
+        return [new for old, new in zip(before, after, strict=True) if old.status == "running"]
+
     def _derive(
-        self, proposal: Proposal, keys: tuple[str, ...], concept_keys: Sequence[str]
+        self, proposal: Proposal, keys: tuple[str, ...], concept_keys: tuple[str, ...]
     ) -> TrialResult:
         entries = [self.fits[key] for key in (*concept_keys, *keys) if key in self.fits]
         cause = next((f"fold {fit.fold}: {fit.cause}" for fit in entries if fit.cause), "")
         fits = tuple(fit for fit in entries if fit.stage != "concepts" and not fit.cause)
-        listed = self.run.listed_epochs(proposal.config, proposal.row)
-        finalist = self.run.is_finalist(proposal.config)
-        result = TrialResult(proposal, keys, tuple(concept_keys), listed, fits, cause, finalist)
+        result = TrialResult(proposal, keys, concept_keys, self._listed(proposal), fits, cause)
         self.all[proposal.id] = result
         if result.status == "running":
             self.open[proposal.id] = result
         else:
             self.open.pop(proposal.id, None)
-        if result.ranks:
-            others = [leader for leader in self.leaders if leader.proposal.id != proposal.id]
-            self.leaders = sorted([*others, result], key=_rank)[:LEADERS]
+        if any(leader.proposal.id == proposal.id for leader in self.leaders):
+            self.leaders = [other for other in self.ranked()[:LEADERS] if other.ranks]
+        elif result.ranks:
+            self.leaders = sorted([*self.leaders, result], key=_rank)[:LEADERS]
         return result
 
+    def _listed(self, proposal: Proposal) -> tuple[int, ...]:
+        config = proposal.config
+        if proposal.role == "finalist":  # From 1, so that stopped folds have an epoch in common.
+            return tuple(sorted({round(n) for n in np.geomspace(1, config.epochs, 10)}))
+        return (1,) if config.recipe.solver else self.run.spaces[proposal.row].listed("epochs")
 
-def read_leaderboard(run: Run, retry: bool = False) -> Leaderboard:
-    """Rebuild the standings from the ledger. A `retry` reopens what failed or was stopped."""
-    ledger, leaderboard = Ledger(run.store), Leaderboard(run)
-    for fit in ledger.fits():
-        if retry and fit.status in ("failed", "stopped"):
-            ledger.forget(fit.key)
-        else:
-            leaderboard.enter([fit])
+
+def read_leaderboard(run: Run, *, only: str | None = None, verify: bool = False) -> Leaderboard:
+    """Build a run's leaderboard from its ledger.
+
+    With `only`, the fits are read of just the configurations whose id starts so. With `verify`,
+    a fit counts only if its arrays are whole too, which takes reading them.
+    """
+    ledger, leaderboard, variants = Ledger(run.store), Leaderboard(run), set()
     for proposal in ledger.proposals():
-        leaderboard.propose(proposal)
+        if "role" not in proposal.model_fields_set:
+            role = _earlier_role(run, proposal.config, proposal.config.variant not in variants)
+            proposal = proposal.model_copy(update={"role": role})
+        variants.add(proposal.config.variant)
+        if proposal.id.startswith(only or ""):
+            leaderboard.propose(proposal)
+    keys = [key for result in leaderboard.all.values() for key in result.keys] if only else None
+    leaderboard.enter(ledger.fits(keys, verify))
     return leaderboard
+
+
+def _earlier_role(run: Run, config: Config, first_of_variant: bool) -> Role:
+    """The role of a proposal that was stored before roles were."""
+    if run.finalists and config.finetune != "none":
+        return "finalist"
+    if any(changes["model"] == config.model for changes in run.references):
+        return "reference"
+    return "paper" if first_of_variant and run.spec.sampler != "grid" else "sampled"
 
 
 def _rank(result: TrialResult) -> tuple[float, int]:

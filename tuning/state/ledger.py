@@ -29,12 +29,23 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
+Role = Literal["sampled", "paper", "finalist", "reference"]
+
+
 class Proposal(Record):
-    number: int
+    number: int = 0
+    """Its place in the order of proposals, which the scheduler gives it."""
     config: Config
+    role: Role = "sampled"
+    """Why it was proposed. A grid's points count as sampled."""
     row: str = ""
     raced_out: bool = False
     """Its first folds trailed the leader's, so the others are not run."""
+
+    @property
+    def is_followup(self) -> bool:
+        """Whether it took its settings from one of the best configurations of the search."""
+        return self.role in ("finalist", "reference")
 
     @cached_property
     def id(self) -> str:
@@ -45,8 +56,8 @@ class Fit(Record):
     """One stage of one configuration on one fold. Scores have an item for each of `epochs`.
 
     Its arrays, for each of those epochs E, are `metric.E` and `objective.E` (each validation
-    subject's contribution), and `classes.E` and `concepts.E` (its predictions) unless they are
-    wide. A concept stage has `logits.E`, for all subjects.
+    subject's influence on the score), and `classes.E` and `concepts.E` (its predictions) unless
+    they are wide. A concept stage has no arrays: its result is its weights.
     """
 
     key: str
@@ -60,6 +71,11 @@ class Fit(Record):
     losses: tuple[float, ...] = ()
     """The training loss of every epoch that was run."""
     seconds: float = 0.0
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether resuming the run takes this fit up again."""
+        return self.status in ("stopped", "failed")
 
 
 class DamagedError(StorageError):
@@ -123,7 +139,7 @@ class Ledger:
         found = self._read(Proposal.model_validate_json, self.store.list("configurations/"))
         return sorted(found, key=lambda proposal: proposal.number)
 
-    def fits(self, keys: Iterable[str] | None = None) -> list[Fit]:
+    def fits(self, keys: Iterable[str] | None = None, verify: bool = False) -> list[Fit]:
         """Those of the given fits, or of all, that are in the ledger and whole."""
         names = self.store.list("fits/") if keys is None else [f"fits/{key}.npz" for key in keys]
         return self._read(Fit.model_validate_json, names)

@@ -7,21 +7,23 @@ from dataclasses import dataclass, field
 
 import torch
 
-from cbmtune.cbm.config import digest
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.cluster.storage.uris import Store
 from cbmtune.tuning.search.tasks import FitRequest
-from cbmtune.tuning.state.ledger import DamagedError, Fit, Record, at_once, pack, unpack
+from cbmtune.tuning.state.artifacts import checkpoint_name
+from cbmtune.tuning.state.ledger import DamagedError, Fit, Record, pack, unpack
 
 
-@dataclass
+@dataclass(eq=False)
 class RunningFit:
-    """A fit in the making."""
+    """A fit in training, with the scores and arrays that it has recorded so far."""
 
     request: FitRequest
     fit: Fit
     arrays: dict[str, Array] = field(default_factory=dict)
+    wide_predictions: dict[str, Array] = field(default_factory=dict)
+    """The latest predictions, if they are too large to be among the `arrays`."""
 
     def update(self, **fields: object) -> None:
         self.fit = self.fit.model_copy(update=fields)
@@ -34,18 +36,20 @@ class _Checkpoint(Record):
 
 
 class Checkpoints:
-    """Each is named after the fits still in training, which is what a later task will ask for."""
+    """The checkpoints of one task. Only the latest is kept."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.written: set[str] = set()
+        self.latest: str | None = None
 
     def save(self, stack: Stack, fits: Sequence[RunningFit]) -> None:
-        record = _Checkpoint(epoch=stack.epoch, step=stack.step, fits=[live.fit for live in fits])
+        record = _Checkpoint(epoch=stack.epoch, step=stack.step, fits=[each.fit for each in fits])
         arrays = {f"stack/{name}": tensor.cpu().numpy() for name, tensor in stack.state().items()}
         arrays |= {f"{x.request.key}/{name}": a for x in fits for name, a in x.arrays.items()}
-        self.store.write(_name(fits), pack(record.model_dump_json(), arrays))
-        self.written.add(_name(fits))
+        self.store.write(name := _name(fits), pack(record.model_dump_json(), arrays))
+        if self.latest != name:
+            self.clear()
+        self.latest = name
 
     def restore(self, stack: Stack, fits: Sequence[RunningFit]) -> None:
         """Bring the stack and its fits to their checkpoint, if they have a whole one."""
@@ -64,13 +68,14 @@ class Checkpoints:
         checkpoint = _Checkpoint.model_validate_json(record)
         state = {name: torch.from_numpy(array) for name, array in parts["stack"].items()}
         stack.restore(state, checkpoint.epoch, checkpoint.step)
-        for live, fit in zip(fits, checkpoint.fits, strict=True):
-            live.fit, live.arrays = fit, parts[fit.key]
-        self.written.add(_name(fits))
+        for each, fit in zip(fits, checkpoint.fits, strict=True):
+            each.fit, each.arrays = fit, parts[fit.key]
+        self.latest = _name(fits)
 
     def clear(self) -> None:
-        at_once(self.store, self.store.delete, self.written)
+        if self.latest:
+            self.store.delete(self.latest)
 
 
 def _name(fits: Sequence[RunningFit]) -> str:
-    return f"checkpoints/{digest([live.request.key for live in fits])}.npz"
+    return checkpoint_name(each.request.key for each in fits)

@@ -20,10 +20,14 @@ from cbmtune.cbm.training.stack import Stack
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.state import artifacts
-from cbmtune.tuning.state.leaderboard import STATUSES, Leaderboard, TrialResult
-from cbmtune.tuning.state.ledger import Ledger
+from cbmtune.tuning.state.leaderboard import STATUSES, TrialResult, read_leaderboard
 from cbmtune.tuning.state.run import Run
 from cbmtune.tuning.state.summary import read_summary
+
+
+def fold_member(run: Run, config: Config, fold: int) -> Member:
+    """The stack member that is this configuration's model on a fold of the run."""
+    return Member(config, run.read_split().training(fold), run.fold_seed(fold))
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,9 @@ class CrossValidatedModel:
 
     @classmethod
     def of(cls, run: Run, id: str | None, dataset: Dataset) -> "CrossValidatedModel":
-        ledger, leaderboard = Ledger(run.store), Leaderboard(run)
-        for proposal in ledger.proposals():
-            if proposal.id == id:
-                leaderboard.enter(ledger.fits(leaderboard.propose(proposal).keys))
-                if leaderboard.all[id].status == "complete":
-                    return cls(run, leaderboard.all[id], dataset)
+        result = read_leaderboard(run, only=id).all.get(id) if id else None
+        if result and result.status == "complete":
+            return cls(run, result, dataset)
         raise UserError(
             f"{run.spec.out} has no complete configuration {id}. See `cbm-tune status`."
         )
@@ -63,24 +64,21 @@ class CrossValidatedModel:
 
     @property
     def has_predictions(self) -> bool:
-        """With wide data, only the leaders do."""
-        schema, result = self.dataset.schema, self.result
-        names = (artifacts.predictions_name(key, result.epoch) for key in result.keys)
-        narrow = len(schema.classes) + len(schema.columns) <= artifacts.WIDE
-        return narrow or all(map(self.run.store.exists, names))
+        """Whether the run has its out-of-fold predictions. With wide data, only leaders do."""
+        names = [artifacts.predictions_name(key, self.result.epoch) for key in self.result.keys]
+        return not (artifacts.is_wide(self.dataset.schema) and artifacts.missing(self.run, names))
 
     @property
     def has_weights(self) -> bool:
-        names = (artifacts.weight_names(self.result, fold) for fold in range(self.run.folds))
-        return all(self.run.store.exists(name) for own in names for name in own)
+        return not artifacts.missing(self.run, artifacts.weight_files(self.result))
 
     def folds(
         self, inputs: FeatureCache, mc_dropout: bool = False
     ) -> Iterator[tuple[Weights, Bottleneck, Array]]:
-        """Each fold's model, with its validation subjects before its target head."""
+        """Each fold's weights, its bottleneck on its validation subjects, and those subjects."""
         run, config, everyone = self.run, self.result.config, np.arange(len(self.dataset))
         for fold, subjects in enumerate(run.read_folds()):
-            member = Member(config, run.read_split().training(fold), run.fold_seed(fold))
+            member = fold_member(run, config, fold)
             stack = Stack.on_views([member], "joint", inputs, run.pretrained(config))
             for name in artifacts.weight_names(self.result, fold):
                 stack.load(0, load(artifacts.read(run, name)))

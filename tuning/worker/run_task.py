@@ -10,7 +10,7 @@ from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import default_device
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.tuning.api.interventions import store_curves
-from cbmtune.tuning.search.tasks import Outcome, Task
+from cbmtune.tuning.search.tasks import FitTask, InterventionTask, Outcome, Task
 from cbmtune.tuning.state.run import Run
 from cbmtune.tuning.worker.fit_loop import FitLoop
 from cbmtune.tuning.worker.fold_models import CrossValidatedModel
@@ -20,35 +20,35 @@ _warm: dict[object, tuple[FeatureCache, Scorer]] = {}
 
 
 def run_task(task: Task) -> Outcome:
-    """Make the task's fits and enter them in the ledger. An error fails them, not the sweep."""
+    """Make the task's fits and enter them in the ledger. An error ends only the task."""
     device = default_device() if task.share.gpus else torch.device("cpu")
     torch.set_num_threads(task.share.cpus)
     try:
-        return _intervene(task, device) if task.intervenes else _attempt(task, device)
+        if isinstance(task, InterventionTask):
+            return _intervene(task, device)
+        assert isinstance(task, FitTask)
+        return _attempt(task, device)
     except StorageError as error:
         return Outcome(fatal=str(error))
 
 
-def _intervene(task: Task, device: torch.device) -> Outcome:
+def _intervene(task: InterventionTask, device: torch.device) -> Outcome:
     """The report says how to get curves that could not be made here."""
     inputs, _ = _data(task.run, device)
     try:
-        store_curves(
-            CrossValidatedModel.of(task.run, task.requests[0].config_id, inputs.dataset), inputs
-        )
+        store_curves(CrossValidatedModel.of(task.run, task.config_id, inputs.dataset), inputs)
     except Exception:
         logging.getLogger(__name__).exception("%r failed", task)
     return Outcome()
 
 
-def _attempt(task: Task, device: torch.device) -> Outcome:
+def _attempt(task: FitTask, device: torch.device) -> Outcome:
     if device.type == "cuda":
         # Ray's fractions do not limit memory. With this, the trial that overruns is what fails.
         torch.cuda.set_per_process_memory_fraction(task.share.gpus)
         torch.cuda.reset_peak_memory_stats()
-    entered: set[str] = set()
     try:
-        parameters, images = _fit(task, *_data(task.run, device), entered)
+        parameters, images = _fit(task, *_data(task.run, device))
     except torch.OutOfMemoryError:
         return Outcome(out_of_memory=True)
     except StorageError:
@@ -58,18 +58,17 @@ def _attempt(task: Task, device: torch.device) -> Outcome:
         if not isinstance(error, UserError):
             logging.getLogger(__name__).exception("%r failed", task)
             cause = f"{type(error).__name__}: {cause}"
-        task.fail({request.key for request in task.requests} - entered, cause)
-        return Outcome()
+        return Outcome(error=cause)
     if device.type == "cpu":
         return Outcome(parameters, images=images)
     held = torch.cuda.max_memory_reserved() + _CUDA_CONTEXT_BYTES
     return Outcome(parameters, held / torch.cuda.get_device_properties(device).total_memory, images)
 
 
-def _fit(task: Task, inputs: FeatureCache, scorer: Scorer, entered: set[str]) -> tuple[int, int]:
+def _fit(task: FitTask, inputs: FeatureCache, scorer: Scorer) -> tuple[int, int]:
     """Gives the parameters in a member's heads, and the views that all members trained on."""
-    fitting = FitLoop(task, inputs, scorer, entered)
-    members, restored = list(fitting.live), fitting.stack.epoch
+    fitting = FitLoop(task, inputs, scorer)
+    members, restored = list(fitting.running), fitting.stack.epoch
     parameters, views = fitting.run(), np.diff(inputs.dataset.offsets)
     split = task.run.read_split()
     images = sum(

@@ -20,12 +20,12 @@ class Validation:
 
 
 def validate(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list[Validation | None]:
-    """Each member's marks on its fold, or None where its answers are not finite."""
+    """Each member's predictions and scores on its fold, or None if they are not finite."""
     dataset, recipe = stack.dataset, stack.plan.config.recipe
     intervenes = spec.metric == INTERVENTION_AREA or (
         recipe.competes and (spec.interventions or INTERVENTION_AREA in spec.aims)
     )
-    # A correction stands as a typical training subject's logit, so it needs those subjects too.
+    # An intervention sets a concept to a typical logit of the training subjects, so predict all.
     everyone = intervenes or recipe.oracle
     asked = [np.arange(len(dataset)) if everyone else scorer.subjects[fold] for fold in folds]
 

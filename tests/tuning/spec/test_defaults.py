@@ -62,7 +62,7 @@ def test_a_finalist_out_of_time_counts_and_then_goes_on(local, tmp_path, monkeyp
     end_epoch = fit_loop.FitLoop._end_epoch
 
     def hurried(self):
-        if self.time_limited and self.stack.epoch == 2:
+        if self.task.time_limited and self.stack.epoch == 2:
             self.deadline = 0
         end_epoch(self)
 
