@@ -6,17 +6,23 @@ Nothing here needs torch, so a spec is checked before any heavy import.
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
 
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.registry import MODELS, ModelKind, Settings, Value, model_kind
+from cbmtune.cbm.scope import Scope
 from cbmtune.cluster.errors import nearest
 
 ENGINE = 3
-"""Part of every key. It goes up when the same settings would train to another result."""
+"""The version of the training code. Raise it when the same settings would train to another result.
+
+It names the feature caches. A run records the one that it began under, for the keys of its fits.
+"""
 
 Stage = Literal["joint", "concepts", "target"]
 
@@ -40,91 +46,122 @@ Rate = Annotated[float, Field(gt=0)]
 Epochs = Annotated[int, Field(ge=1, le=100_000)]
 
 
+def _finetunes(earlier: Settings) -> bool:
+    return earlier["finetune"] != "none"
+
+
+def _is_joint(earlier: Settings) -> bool:
+    return earlier["training"] == "joint"
+
+
+_FRAMING = Scope("concepts", cache="features", follows_search=True)
+_FINETUNING = Scope("concepts", read_if=_finetunes)
+_PER_MEMBER = Scope("concepts", per_member=True)
+
+
 class Config(BaseModel):
-    """One configuration. A sampler chooses the fields in this order."""
+    """One configuration. A sampler chooses the fields in this order.
+
+    A new setting needs a `Scope`, and a default under which training is as it was before. Runs and
+    models that were stored without the setting are read with that default, so it never changes. To
+    turn the setting on for new sweeps, put it in the default space.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    model: Annotated[str, AfterValidator(_known_model)] = "mvcbm"
-    """One of the models, or an import path."""
-    training: Literal["independent", "sequential", "joint"] = "joint"
-    """For `mvcbm`, `cbm` and `single-cbm`: `independent`, `sequential` or `joint`."""
-    fusion: Literal["mean", "lstm", "attention", "first"] = "mean"
-    """`mean`, `lstm`, `attention`, or the `first` view alone."""
-    encoder: str = "resnet18.tv_in1k"
-    """A timm name, a weights file, `tiny`, `radiomics`, or an import path."""
-    finetune: Literal["none", "last", "all"] = "none"
-    """How much of the encoder trains: `none`, `last` (block) or `all`."""
-    encoders: Literal["shared", "per-view"] = "shared"
-    """`shared`, or `per-view`: a trained copy for each position of a view, up to eight."""
-    batchnorm: Literal["train", "frozen"] = "train"
-    """Whether a trained encoder updates its statistics: `train`, or `frozen` for small batches."""
-    encoder_lr_scale: Rate = 1.0
-    """A trained encoder's learning rate over the heads'."""
-    average: bool = False
-    """Score and save a running average of a trained encoder's and its heads' weights."""
-    size: int = Field(224, ge=4, le=2048)
-    """The side in pixels at which views are fed."""
-    zoom: float = Field(1.0, ge=1, le=8)
-    """Read only the centre of each view: 2 is half its width."""
-    silhouette: bool = False
+    model: Annotated[str, AfterValidator(_known_model), Scope("both")] = "mvcbm"
+    """A model's name, or the import path of your own."""
+    training: Annotated[Literal["independent", "sequential", "joint"], Scope("both")] = "joint"
+    """How `mvcbm`, `cbm` and `single-cbm` are trained: `independent`, `sequential` or `joint`."""
+    fusion: Annotated[Literal["mean", "lstm", "attention", "first"], Scope("concepts")] = "mean"
+    """How a subject's views are combined: `mean`, `lstm`, `attention`, or the `first` alone."""
+    encoder: Annotated[str, Scope("concepts", "encoder", follows_search=True)] = "resnet18.tv_in1k"
+    """The image encoder: a timm name, a weights file, `tiny`, `radiomics`, or an import path."""
+    finetune: Annotated[Literal["none", "last", "all"], Scope("concepts", "features")] = "none"
+    """How much of the encoder is fine-tuned: `none`, its `last` block, or `all`."""
+    encoders: Annotated[Literal["shared", "per-view"], _FINETUNING] = "shared"
+    """Whether all views have one `shared` fine-tuned encoder, or each of the first eight has its
+    own (`per-view`)."""
+    batchnorm: Annotated[Literal["train", "frozen"], replace(_FINETUNING, cache="encoder")] = (
+        "train"
+    )
+    """Whether fine-tuning updates batch-norm statistics: `train`, or `frozen` for small batches."""
+    encoder_lr_scale: Annotated[Rate, _FINETUNING] = 1.0
+    """The fine-tuned encoder's learning rate, as a multiple of the heads'."""
+    average: Annotated[bool, _FINETUNING] = False
+    """When fine-tuning, score and save an exponential moving average (EMA) of the weights."""
+    size: Annotated[int, _FRAMING] = Field(224, ge=4, le=2048)
+    """The side of the encoder's square input, in pixels."""
+    zoom: Annotated[float, _FRAMING] = Field(1.0, ge=1, le=8)
+    """Centre-crop each view by this factor: 2 keeps half its width."""
+    silhouette: Annotated[bool, _FRAMING] = False
     """Also encode the shape of each view's mask. The data needs masks."""
-    mirror: bool = False
-    """Average each view's vector with its mirror image's, except while the encoder trains."""
-    standardise: bool = False
-    """Centre and scale frozen features, by the training part alone."""
-    augment: Literal["none", "paper", "flips"] = "none"
-    """`none`, `flips` (the square's eight symmetries) or `paper` (the MVCBM paper's changes)."""
-    concept_layers: Layers = "256-64"
-    """Widths of the shared layers, or `none`."""
-    dropout: float = Field(0.0, ge=0, lt=1)
-    """On the last shared vector."""
-    class_weights: bool = True
-    """Balance the classes and each concept's values."""
-    batch: int = Field(16, ge=1, le=8192)
-    """Subjects in a batch, at most. An epoch's batches are of even size."""
-    concept_noise: Weight = 0.0
-    """The largest σ of noise on the concept labels."""
-    side: int = Field(5, ge=1, le=1024)
-    """SSMVCBM's number of free values."""
-    adversary: Weight = 0.01
-    """The weight of its adversary's loss."""
-    svm_c: Rate = 0.01
-    """C of PCBM's concept SVMs."""
-    sparsity: Rate = 1e-3
+    mirror: Annotated[bool, replace(_FRAMING, read_if=lambda s: s["finetune"] != "last")] = False
+    """Average each view's features with its mirror image's, except in fine-tuning steps."""
+    standardise: Annotated[bool, Scope("concepts", read_if=lambda s: not _finetunes(s))] = False
+    """Standardise frozen features with the mean and deviation of the fold's training subjects."""
+    augment: Annotated[Literal["none", "paper", "flips"], Scope("concepts", "features")] = "none"
+    """Data augmentation: `none`, `flips` (flips and quarter turns), or the MVCBM `paper`'s."""
+    concept_layers: Annotated[Layers, Scope("concepts")] = "256-64"
+    """Widths of the shared layers between the fused features and the concepts, or `none`."""
+    dropout: Annotated[float, _PER_MEMBER] = Field(0.0, ge=0, lt=1)
+    """The dropout rate on the output of the shared layers."""
+    class_weights: Annotated[bool, Scope("both")] = True
+    """Weight the losses so as to balance the classes, and each concept's values."""
+    batch: Annotated[int, Scope("both", follows_search=True)] = Field(16, ge=1, le=8192)
+    """The most subjects in a batch. An epoch is split into batches of nearly equal size."""
+    concept_noise: Annotated[Weight, Scope("concepts")] = 0.0
+    """The largest σ of the Gaussian noise that training adds to the concept labels."""
+    side: Annotated[int, Scope("both")] = Field(5, ge=1, le=1024)
+    """The width of SSMVCBM's side channel: its learnt representation beside the concepts."""
+    adversary: Annotated[Weight, Scope("concepts")] = 0.01
+    """The weight of SSMVCBM's adversarial loss."""
+    svm_c: Annotated[Rate, _PER_MEMBER] = 0.01
+    """The regularisation parameter C of PCBM's concept SVMs."""
+    sparsity: Annotated[Rate, _PER_MEMBER] = 1e-3
     """The elastic net's strength, in PCBM and the label-free model."""
-    alpha: Weight = 1.0
-    """α, the concept loss's weight in joint training."""
-    beta: Weight = 0.01
+    alpha: Annotated[Weight, replace(_PER_MEMBER, read_if=_is_joint)] = 1.0
+    """α, the weight of the concept loss in joint training."""
+    beta: Annotated[Weight, _PER_MEMBER] = 0.01
     """β, the weight of coop-CBM's auxiliary label loss."""
-    gamma: Weight = 0.0
-    """γ, the weight of COL. Outside coop-CBM it is 0 unless you set it."""
-    lambda_: Weight = Field(0.05, alias="lambda")
-    """λ, COL's weight on pairs that differ."""
-    optimiser: Literal["adam", "sgd"] = "adam"
+    gamma: Annotated[Weight, _PER_MEMBER] = 0.0
+    """γ, the weight of the concept orthogonal loss (COL). Outside coop-CBM it is 0 unless you set
+    it."""
+    lambda_: Annotated[Weight, replace(_PER_MEMBER, read_if=lambda s: s["gamma"] != 0)] = Field(
+        0.05, alias="lambda"
+    )
+    """λ, the concept orthogonal loss's weight on pairs of subjects that differ in a concept."""
+    optimiser: Annotated[Literal["adam", "sgd"], Scope("both")] = "adam"
     """`adam`, or `sgd` with momentum 0.9."""
-    weight_decay: Weight = 0.0
-    """The L2 penalty."""
-    halve_every: int = Field(0, ge=0)
+    weight_decay: Annotated[Weight, Scope("both", per_member=True)] = 0.0
+    """The L2 penalty on the weights."""
+    halve_every: Annotated[int, Scope("both", per_member=True)] = Field(0, ge=0)
     """Epochs between halvings of the learning rate; 0 is never."""
-    plateau: int = Field(0, ge=0)
-    """Cut the rate tenfold after so many epochs without a lower loss on an inner split, a tenth of
-    the training part's groups; 0 is never."""
-    patience: int = Field(0, ge=0)
-    """Stop after so many such epochs, with the weights as they are then; 0 is never."""
-    concept_lr: Rate = 1e-4
-    """The learning rate of sequential training's concept stage."""
-    concept_epochs: Epochs = 20
-    """Its epochs. One run serves every listed count."""
-    bottleneck: Literal["probabilities", "logits", "hard"] = "probabilities"
-    """What the target head reads: `probabilities`, `logits` or `hard`."""
-    target_layers: Layers = "6"
-    """The target head's hidden widths, or `none`."""
-    lr: Rate = 1e-4
+    plateau: Annotated[int, Scope("both")] = Field(0, ge=0)
+    """Cut the learning rate tenfold after this many epochs without a lower loss on a tenth of the
+    training groups, which is held out; 0 is never."""
+    patience: Annotated[int, Scope("both")] = Field(0, ge=0)
+    """Early stopping: end training, with its latest weights, after this many epochs without a lower
+    loss on a tenth of the training groups, which is held out; 0 is never."""
+    concept_lr: Annotated[Rate, replace(_PER_MEMBER, read_if=lambda s: not _is_joint(s))] = 1e-4
+    """The learning rate of the concept stage in sequential and independent training."""
+    # The concept stage is saved at every listed count, and the target stage picks one of those.
+    concept_epochs: Annotated[
+        Epochs, Scope("target", per_member=True, read_if=lambda s: not _is_joint(s))
+    ] = 20
+    """Epochs of the concept stage in sequential and independent training. One fit serves every
+    listed count."""
+    bottleneck: Annotated[Literal["probabilities", "logits", "hard"], Scope("target")] = (
+        "probabilities"
+    )
+    """What the target head reads of the concepts: `probabilities`, `logits` or `hard` (0 or 1)."""
+    target_layers: Annotated[Layers, Scope("target")] = "6"
+    """Widths of the target head's hidden layers, or `none` for a linear head."""
+    lr: Annotated[Rate, Scope("target", per_member=True)] = 1e-4
     """The learning rate of joint training, or of the target stage."""
-    epochs: Epochs = 40
-    """Not sampled: a fit trains to the largest count and is scored at each, and the fold mean picks
-    one. A range lists up to eight."""
+    epochs: Annotated[Epochs, Scope("neither", follows_search=True)] = 40
+    """Epochs of joint training, or of the target stage. A fit trains to the largest listed count
+    and is scored at each, and the best fold mean picks one. A range lists up to eight."""
 
     @model_validator(mode="before")
     @classmethod
@@ -148,11 +185,11 @@ class Config(BaseModel):
 
     @property
     def framing(self) -> tuple[int, float, bool]:
-        """What `Dataset.pixels` takes."""
+        """The arguments of `Dataset.pixels`."""
         return self.size, self.zoom, self.silhouette
 
     def teacher_forcing(self, stage: Stage) -> float:
-        """How often a stage's target head trains on a concept's true value."""
+        """The probability that the target head trains on a concept's true value."""
         return (
             1.0
             if (stage, self.training) == ("target", "independent")
@@ -164,29 +201,47 @@ class Config(BaseModel):
         settings = self.settings()
         return "-".join(str(settings[name]) for name in VARIANT if name in settings)
 
-    def settings(self) -> dict[str, Value]:
-        """The settings that this model reads, under their spec names."""
+    def settings(self, stage: Stage | None = None) -> dict[str, Value]:
+        """The settings that this model reads, under their spec names.
+
+        With a `stage`, only those that its result depends on, apart from its own epoch count.
+        """
         values = self.model_dump(by_alias=True)
-        return {name: value for name, value in values.items() if is_read(name, values)}
+        later = {None: (), "concepts": ("target", "neither")}.get(stage, ("neither",))
+        return {
+            name: value
+            for name, value in values.items()
+            if SCOPES[name].stage not in later and is_read(name, values)
+        }
 
     def stage_settings(self, stage: Stage) -> dict[str, Value]:
-        """What a stage's result depends on. Its own epoch count is not among it."""
-        left_out = ABOVE_CONCEPTS if stage == "concepts" else {"epochs"}
-        return {name: value for name, value in self.settings().items() if name not in left_out}
+        """What stored ids and keys hash. Adding a setting must leave them as they are, so one that
+        format 1 did not have is left out at its default."""
+        return {
+            name: value
+            for name, value in self.settings(stage).items()
+            if name in _FORMAT_1 or value != _DEFAULTS[name]
+        }
 
     def stack_key(self, stage: Stage) -> str:
-        """Equal for configurations whose stage can train in one stack."""
-        settings = self.stage_settings(stage)
-        names = _TARGET_SHAPE if stage == "target" else settings.keys() - _PER_MEMBER
-        return digest([stage, {name: settings.get(name) for name in names}])
+        """Configurations with the same key can train this stage in one stack."""
+        # A target stage starts from stored concept logits, however those were made.
+        shared = {
+            name: value
+            for name, value in self.settings(stage).items()
+            if not SCOPES[name].per_member and (stage, SCOPES[name].stage) != ("target", "concepts")
+        }
+        return digest([stage, shared])
 
     def feature_settings(self) -> dict[str, Value]:
         """The settings that cached features depend on, besides the encoder's weights."""
-        return self.model_dump(include=_FEATURE_SETTINGS)
+        values = self.model_dump(by_alias=True)
+        return {name: values[name] for name in SETTINGS if SCOPES[name].cache == "features"}
 
     def encoder_config(self) -> "Config":
         """This configuration with only its encoder's settings, and defaults for the rest."""
-        return Config(encoder=self.encoder, batchnorm=self.batchnorm, **self.feature_settings())  # type: ignore[arg-type]
+        values = self.model_dump(by_alias=True)
+        return Config.model_validate({n: values[n] for n in SETTINGS if SCOPES[n].cache})
 
     def rate(self, stage: Stage, epoch: int) -> float:
         """The learning rate in an epoch, counted from 0."""
@@ -194,23 +249,28 @@ class Config(BaseModel):
         return start * 0.5 ** (epoch // self.halve_every) if self.halve_every else start
 
 
-SETTINGS = tuple(field.alias or name for name, field in Config.model_fields.items())
+def _scope(name: str, field: FieldInfo) -> Scope:
+    scopes = [item for item in field.metadata if isinstance(item, Scope)]
+    assert len(scopes) == 1, f"Config.{name} needs a Scope, which says what it affects."
+    return scopes[0]
+
+
+SCOPES = {field.alias or name: _scope(name, field) for name, field in Config.model_fields.items()}
+SETTINGS = tuple(SCOPES)
 VARIANT = ("model", "training", "fusion")
-ABOVE_CONCEPTS = frozenset({"concept_epochs", "bottleneck", "target_layers", "lr", "epochs"})
-_TARGET_SHAPE = {
-    *("model", "training", "side", "bottleneck", "target_layers"),
-    *("batch", "class_weights", "optimiser", "plateau", "patience"),
-}
-_PER_MEMBER = {
-    *("alpha", "beta", "gamma", "lambda", "dropout"),
-    *("lr", "concept_lr", "weight_decay", "halve_every", "svm_c", "sparsity"),
-}
-_FEATURE_SETTINGS = {"finetune", "size", "zoom", "silhouette", "mirror", "augment"}
+_DEFAULTS: dict[str, Value] = Config().model_dump(by_alias=True)
+_FORMAT_1 = frozenset(
+    """model training fusion encoder finetune encoders batchnorm encoder_lr_scale average size zoom
+    silhouette mirror standardise augment concept_layers dropout class_weights batch concept_noise
+    side adversary svm_c sparsity alpha beta gamma lambda optimiser weight_decay halve_every plateau
+    patience concept_lr concept_epochs bottleneck target_layers lr""".split()  # noqa: SIM905
+)
+"""The settings that format 1 hashes even at their defaults. Never add to it."""
 _OPTIONAL = frozenset().union(*(recipe.reads for recipe in MODELS.values()))
 
 
 def _fixed(settings: Settings) -> Settings:
-    """What the model, and the way it is trained, leave no choice in."""
+    """The settings that the model and its kind of training determine."""
     recipe = model_kind(str(settings.get("model", "mvcbm")))
     if "training" not in recipe.reads:
         return {"training": "joint", **recipe.fixed}
@@ -220,26 +280,37 @@ def _fixed(settings: Settings) -> Settings:
 
 
 def is_read(name: str, earlier: Settings) -> bool:
-    """Whether a setting is open and matters, given the settings that come before it."""
-    if name == "model":
-        return True
+    """Whether a setting can be chosen and has an effect, given the settings before it."""
     if name in (fixed := _fixed(earlier)):
         return False
-    if name in _OPTIONAL:
-        return name in model_kind(str(earlier["model"])).reads
-    known = {**earlier, **fixed}
-    if name in ("alpha", "concept_lr", "concept_epochs"):
-        return (known["training"] == "joint") == (name == "alpha")
-    if name in ("encoders", "batchnorm", "encoder_lr_scale", "average"):
-        return known["finetune"] != "none"
-    if name == "mirror":
-        return known["finetune"] != "last"
-    if name == "standardise":
-        return known["finetune"] == "none"
-    return name != "lambda" or known["gamma"] != 0
+    if name in _OPTIONAL and name not in model_kind(str(earlier["model"])).reads:
+        return False
+    return SCOPES[name].read_if({**earlier, **fixed})
 
 
-_DEFAULTS: dict[str, Value] = Config().model_dump(by_alias=True)
+def combinations(
+    options: Callable[[str, Settings], Iterable[Value]], names: Sequence[str] = SETTINGS
+) -> Iterator[Settings]:
+    """Every way to choose the leading settings `names`, skipping those that are not read.
+
+    `options` gives the values that a setting may take after the settings chosen before it.
+    """
+
+    def after(earlier: Settings, place: int) -> Iterator[Settings]:
+        if place == len(names):
+            yield earlier
+        elif is_read(name := names[place], earlier):
+            for value in options(name, earlier):
+                yield from after({**earlier, name: value}, place + 1)
+        else:
+            yield from after(earlier, place + 1)
+
+    return after({}, 0)
+
+
+def choose(pick: Callable[[str, Settings], Value]) -> Config:
+    """The configuration in which `pick` decides each setting that is read."""
+    return Config.model_validate(next(combinations(lambda name, earlier: [pick(name, earlier)])))
 
 
 def paper_value(name: str, earlier: Settings, classes: int) -> Value:
@@ -256,11 +327,7 @@ def paper_value(name: str, earlier: Settings, classes: int) -> Value:
 
 def complete(given: Settings, classes: int) -> Config:
     """The configuration with these settings, and its paper's values for the others."""
-    chosen: dict[str, Value] = {}
-    for name in SETTINGS:
-        if is_read(name, chosen):
-            chosen[name] = given[name] if name in given else paper_value(name, chosen, classes)
-    return Config.model_validate(chosen)
+    return choose(lambda name, earlier: given.get(name, paper_value(name, earlier, classes)))
 
 
 def widths(layers: str) -> tuple[int, ...]:

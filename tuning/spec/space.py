@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cbmtune.cbm.config import SETTINGS, VARIANT, Config, is_read, paper_value
+from cbmtune.cbm.config import SCOPES, SETTINGS, VARIANT, Config, choose, combinations, paper_value
 from cbmtune.cbm.registry import Settings, Value, model_kind
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 
 _LISTED_EPOCHS = 8
-_SHARED = ("encoder", "size", "zoom", "silhouette", "mirror", "batch", "epochs")
 _FORMS = "Give a value, a list, {range: [low, high]} or {log: [low, high]}."
 
 
@@ -121,47 +120,41 @@ class Space:
         return self.dimensions[name]
 
     def draw(self, pick: Pick) -> Config:
-        """A configuration, with `pick` deciding each setting that is read and not fixed."""
-        chosen: dict[str, Value] = {}
-        for name in SETTINGS:
-            if is_read(name, chosen):
-                dimension = self.dimension(name, chosen)
-                if isinstance(dimension, Choice) and len(dimension.values) == 1:
-                    chosen[name] = dimension.values[0]
-                else:
-                    chosen[name] = pick(name, dimension, chosen)
-        return Config.model_validate(chosen)
+        """A configuration, with `pick` deciding each setting that has more than one value."""
+
+        def value(name: str, earlier: Settings) -> Value:
+            dimension = self.dimension(name, earlier)
+            if isinstance(dimension, Choice) and len(dimension.values) == 1:
+                return dimension.values[0]
+            return pick(name, dimension, earlier)
+
+        return choose(value)
 
     def paper(self, variant: Settings) -> Config:
-        """A variant as its paper set it, as far as the user's space allows.
+        """A variant at its paper's settings, as far as the user's space allows.
 
         It reads the same features as the rest of the search.
         """
-        chosen: dict[str, Value] = {}
-        for name in SETTINGS:
-            if is_read(name, chosen):
-                value = paper_value(name, chosen, self.classes)
-                if name in VARIANT and name in variant:
-                    value = variant[name]
-                elif name in self.given or name in _SHARED:
-                    value = self.dimension(name, chosen).nearest(value)
-                chosen[name] = value
-        return Config.model_validate(chosen)
+
+        def value(name: str, earlier: Settings) -> Value:
+            if name in VARIANT and name in variant:
+                return variant[name]
+            paper = paper_value(name, earlier, self.classes)
+            if name in self.given or SCOPES[name].follows_search:
+                return self.dimension(name, earlier).nearest(paper)
+            return paper
+
+        return choose(value)
 
     def __contains__(self, config: Config) -> bool:
         settings = config.settings()
         return all(value in self.dimension(name, settings) for name, value in settings.items())
 
-    def points(
-        self, names: tuple[str, ...] = SETTINGS, earlier: Settings | None = None
-    ) -> Iterator[Settings]:
+    def points(self, names: tuple[str, ...] = SETTINGS) -> Iterator[Settings]:
         """Every combination of the leading settings `names`. A range gives only its lower end."""
-        earlier = earlier or {}
-        if not names:
-            yield earlier
-        elif not is_read(names[0], earlier):
-            yield from self.points(names[1:], earlier)
-        else:
-            dimension = self.dimension(names[0], earlier)
-            for value in dimension.values if isinstance(dimension, Choice) else [dimension.low]:
-                yield from self.points(names[1:], {**earlier, names[0]: value})
+
+        def values(name: str, earlier: Settings) -> tuple[Value, ...]:
+            dimension = self.dimension(name, earlier)
+            return dimension.values if isinstance(dimension, Choice) else (dimension.low,)
+
+        return combinations(values, names)

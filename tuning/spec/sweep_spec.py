@@ -16,8 +16,14 @@ from cbmtune.datasets.shifts.shift import Shift, shifted
 from cbmtune.tuning.spec.presets import PRESETS
 from cbmtune.tuning.spec.space import Space, parse_dimension
 
-MAY_CHANGE = {"data", "out", "trials", "hours", "resources"}
-"""On resuming. The data may move, but its fingerprint must stay."""
+MAY_CHANGE = {"data", "out", "trials", "hours", "resources", "checkpoint_seconds"}
+"""The keys that may change on resuming. The data may move, but its fingerprint must stay."""
+_FORMAT_1 = frozenset(
+    """finalists folds repeats holdout nested seed metric concept_weight objectives interventions
+    sampler prune precision rows shift concept_share duplicate_share background attribute agreement
+    corruption severity""".split()  # noqa: SIM905
+)
+"""The keys, and those of `shift`, that format 1 hashes even at their defaults. Never add to it."""
 
 
 def _known_metric(name: str) -> str:
@@ -138,9 +144,19 @@ class Spec(_Strict):
         return self.trials or (24 if self.data == BUILTIN else 64)
 
     def identity(self) -> dict[str, Any]:
-        """What may not change between the commands of one run, under dotted names."""
-        plain = self.model_dump(exclude={*MAY_CHANGE, "checkpoint_seconds", "space"})
+        """What may not change between the commands of one run. The default `out` hashes it."""
+        plain = {n: v for n, v in _hashed(self).items() if n not in (*MAY_CHANGE, "space")}
         return plain | {f"space.{name}": written for name, written in self.space.items()}
+
+
+def _hashed(section: BaseModel) -> dict[str, Any]:
+    """Adding a key must not rename a stored run, so a later one is left out at its default."""
+    fields = type(section).model_fields
+    return {
+        name: _hashed(value) if isinstance(value, BaseModel) else value
+        for name, value in section
+        if name in _FORMAT_1 or value != fields[name].get_default(call_default_factory=True)
+    }
 
 
 def read_yaml(source: str | Path) -> dict[str, Any]:

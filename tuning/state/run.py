@@ -1,6 +1,7 @@
 """A run's fixed facts: its resolved spec, its folds and its encoders' weights."""
 
 import json
+import logging
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
@@ -27,6 +28,8 @@ from cbmtune.tuning.spec.sweep_spec import Spec
 
 RUN, FOLDS = "run.json", "folds.json"
 FORMAT = Format("run", RUN, 1, "sweep")
+_UNRECORDED_ENGINE = 3
+"""The engine of runs from before `run.json` named it."""
 
 
 class Run(BaseModel):
@@ -35,6 +38,8 @@ class Run(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format: int = FORMAT.version
+    engine: int = ENGINE
+    """The version of the training code that the run began under. Its keys hash this one."""
     spec: Spec
     defaults: dict[str, Any]
     finalists: list[dict[str, Value]] = []
@@ -94,7 +99,7 @@ class Run(BaseModel):
         if config.model in self.encoders:  # The user's own, whose code is part of the key.
             settings["model"] = [config.model, self.encoders[config.model].digest]
         data = [self.fingerprint, self.folds_digest, fold]
-        return digest([ENGINE, data, self.spec.seed, self.precision, stage, settings])
+        return digest([self.engine, data, self.spec.seed, self.precision, stage, settings])
 
     def is_finalist(self, config: Config) -> bool:
         return bool(self.finalists) and config.finetune != "none"
@@ -155,6 +160,15 @@ class Run(BaseModel):
                 f"{spec.out} holds another sweep: {'; '.join(changes)}. Choose another `out`. "
                 "Only trials, hours and resources may change on resuming."
             )
+        if self.engine > ENGINE:
+            raise UserError(f"{spec.out} was begun by a later cbm-tune. Upgrade to resume it.")
+        if self.engine < ENGINE:
+            logging.getLogger(__name__).warning(
+                "%s was begun by an earlier cbm-tune, which trained a little differently. Its "
+                "finished fits are kept, and any others train as this version does. To have all "
+                "fits from one version, choose another `out`.",
+                spec.out,
+            )
         return self.model_copy(update={"spec": spec})
 
 
@@ -184,4 +198,5 @@ def read_run(uri: str | Path) -> Run:
     if not isinstance(document.get("spec"), dict):
         raise FORMAT.damaged(store)
     document["spec"]["out"] = store.uri
+    document.setdefault("engine", _UNRECORDED_ENGINE)
     return validate(Run, document, f"{store.uri}/{RUN}")

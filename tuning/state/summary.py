@@ -174,7 +174,7 @@ def best(
         if choices > 1:
             raise UserError("Choose by only one of id, variant and point.")
         row = _choose(status(run), id, variant, point)
-        settings = Config.model_validate({n: row[n] for n in SETTINGS if row[n]}).settings()
+        settings = Config.model_validate({n: row[n] for n in SETTINGS if row.get(n)}).settings()
         chosen |= {"id": row["id"], "settings": settings}
     return winner.model_copy(update=chosen)
 
