@@ -6,9 +6,15 @@ import importlib.util
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cbmtune.cluster.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_LIBRARIES = ("torch", "torchvision", "timm", "transformers")
+"""Upgrading one of these does not make an encoder another one."""
 
 
 def is_import_path(name: object) -> bool:
@@ -40,6 +46,36 @@ def load_plugin(path: str) -> Any:
         return getattr(importlib.import_module(module), name)
     except (ModuleNotFoundError, AttributeError) as error:
         raise _not_found(path) from error
+
+
+def build_encoder(path: str) -> "nn.Module":
+    """The user's network, with any random weights drawn from a fixed seed."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        network = load_plugin(path)()
+    if not isinstance(network, torch.nn.Module):
+        raise UserError(f"'{path}' gives a {type(network).__name__}. Return a torch.nn.Module.")
+    if any(map(torch.nn.parameter.is_lazy, network.parameters())):
+        raise UserError(f"'{path}' has a lazy layer. Give its size, or run the network once.")
+    return network
+
+
+def network_digest(network: "nn.Module") -> str:
+    """Of a network's weights and of its layers' code, wherever the user's function found them."""
+    import torch
+
+    digest = hashlib.sha256()
+    for name, layer in network.named_modules():
+        digest.update(f"{name} {type(layer).__qualname__}".encode())
+    for home in sorted({type(layer).__module__ for layer in network.modules()}):
+        file = getattr(sys.modules.get(home), "__file__", None)
+        if file and home.partition(".")[0] not in _LIBRARIES:
+            digest.update(Path(file).read_bytes())
+    for tensor in (*network.parameters(), *network.buffers()):
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:20]
 
 
 def _search_here() -> None:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from cbmtune.cbm.encoders.pretrained import RADIOMICS, TINY, Pretrained
-from cbmtune.cbm.plugins import is_import_path, load_plugin
+from cbmtune.cbm.encoders.timm_networks import create_network
+from cbmtune.cbm.plugins import build_encoder, is_import_path, network_digest
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.uris import open_file
 
@@ -79,41 +80,18 @@ def weights_file(pretrained: Pretrained) -> Iterator[str]:
 def create_backbone(pretrained: Pretrained, size: int) -> Any:
     """A network with `forward_features` and `forward_head` that ends in one vector a view."""
     name = pretrained.architecture
+    if is_import_path(name):
+        network, expected = build_encoder(name), pretrained.digest.partition("-")[2]
+        if expected and network_digest(network) != expected:
+            raise UserError(
+                f"{name} builds another network than it did when the run began. Restore its code "
+                "and weights, or start a new run. It must build the same network every time."
+            )
+        return Plain(network)
     with torch.random.fork_rng(devices=[]), weights_file(pretrained) as file:
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         if name == TINY:
             return Tiny()
         if name == RADIOMICS:
             return Plain(Radiomics())
-        return Plain(load_plugin(name)()) if is_import_path(name) else _from_timm(name, size, file)
-
-
-def _from_timm(architecture: str, size: int, file: str) -> nn.Module:
-    import timm
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    if not timm.is_model(architecture):  # timm would also take a name that it has to fetch.
-        raise UserError(f"encoder: timm {timm.__version__} has no '{architecture}'. Upgrade timm.")
-    options: dict[str, Any] = {"num_classes": 0}
-    source = timm.models.get_pretrained_cfg(architecture)
-    if source is not None and source.fixed_input_size:
-        options["img_size"] = size
-    if not file:
-        return timm.create_model(architecture, **options)
-    try:
-        weights = load_file(file)
-        with torch.random.fork_rng(devices=[]):
-            overlay = {"state_dict": dict(weights), "custom_load": False}
-            network = timm.create_model(
-                architecture, True, pretrained_cfg_overlay=overlay, **options
-            )
-        # timm renames some weights as it loads them, and only logs those that it does not find.
-        if unnamed := dict(network.named_parameters()).keys() - weights.keys():
-            for name, start in timm.create_model(architecture, **options).named_parameters():
-                if name in unnamed and start.std() > 0 and start.equal(network.get_parameter(name)):
-                    raise RuntimeError(f"{name} is missing")
-    except (RuntimeError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise UserError(f"encoder: the weights do not fit {architecture}: {cause}") from error
-    return network
+        return create_network(name, pretrained.timm_config, file, size)

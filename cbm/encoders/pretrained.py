@@ -1,19 +1,22 @@
 """Finding an encoder's pretrained weights. A name that is cached needs no torch and no network."""
 
 import hashlib
-import json
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
 from cbmtune.cbm.config import Config
-from cbmtune.cbm.plugins import code_digest, is_import_path
+from cbmtune.cbm.encoders.timm_config import FILE as CONFIG_FILE
+from cbmtune.cbm.encoders.timm_config import TimmConfig, read_timm_config
+from cbmtune.cbm.plugins import build_encoder, code_digest, is_import_path, network_digest
 from cbmtune.cluster.errors import UserError, nearest
 
 TINY, RADIOMICS, CLIP = "tiny", "radiomics", "clip"
 _CLIP_REPOSITORY = "timm/vit_base_patch32_clip_224.openai"
 _FILE = "model.safetensors"
+_FOLDER_PREFIX = "local-dir:"
 
 
 class Pretrained(BaseModel):
@@ -23,7 +26,12 @@ class Pretrained(BaseModel):
 
     architecture: str
     digest: str = ""
-    """Of the weights file; empty for seeded random weights. Of the code, for an import path."""
+    """Of the weights file and any `timm_config`; empty for seeded random weights.
+
+    For an import path it is that of the code, and for an encoder also "-" and that of the network
+    which the code builds. Runs of version 0.1 lack the second part.
+    """
+    timm_config: TimmConfig = TimmConfig()
     location: str = ""
     """Where this process finds the file: a path or a URI."""
     clip: "Pretrained | None" = None
@@ -45,14 +53,18 @@ def find_pretrained(encoder: str) -> Pretrained:
         _require("skimage", "radiomics")
     if encoder in (TINY, RADIOMICS):
         return Pretrained(architecture=encoder)
+    if hub := re.fullmatch(r"hf[-_]hub:([^@]*)(?:@(.+))?", encoder):
+        described = _download(hub[1], CONFIG_FILE, hub[2])
+        return _checked(_download(hub[1], _FILE, hub[2]), *read_timm_config(described))
     if is_import_path(encoder):
-        return Pretrained(architecture=encoder, digest=code_digest(encoder))
-    if "/" in encoder or Path(encoder).suffix in (".safetensors", ".pt", ".pth", ".bin", ".ckpt"):
-        path = Path(encoder).expanduser().absolute()
-        architecture = _architecture_of(path)
-    else:
-        architecture, path = _from_hub(encoder)
-    return _of_file(architecture, path)
+        digest = f"{code_digest(encoder)}-{network_digest(build_encoder(encoder))}"
+        return Pretrained(architecture=encoder, digest=digest)
+    local = "/" in encoder or encoder.startswith(_FOLDER_PREFIX)
+    if local or Path(encoder).suffix in (".safetensors", ".pt", ".pth", ".bin", ".ckpt"):
+        path = Path(encoder.removeprefix(_FOLDER_PREFIX)).expanduser().absolute()
+        path = path / _FILE if path.is_dir() else path
+        return _checked(path, *_description_of(path))
+    return _of_file(*_from_hub(encoder))
 
 
 def find_clip() -> Pretrained:
@@ -73,28 +85,38 @@ def _of_file(architecture: str, path: Path) -> Pretrained:
     return Pretrained(architecture=architecture, digest=digest, location=str(path))
 
 
-def _architecture_of(path: Path) -> str:
+def _checked(path: Path, architecture: str, config: TimmConfig) -> Pretrained:
+    """Weights from outside timm's own list, which may not be those of their architecture."""
+    from cbmtune.cbm.encoders.timm_networks import require_fit
+
+    require_fit(architecture, config, str(path))
+    found = _of_file(architecture, path)
+    if config == TimmConfig():
+        return found
+    digest = hashlib.sha256(f"{found.digest}{config.model_dump_json()}".encode()).hexdigest()[:20]
+    return found.model_copy(update={"digest": digest, "timm_config": config})
+
+
+def _description_of(path: Path) -> tuple[str, TimmConfig]:
+    """A file's architecture, from the `config.json` beside it or else from its name."""
     if path.suffix != ".safetensors" or not path.is_file():
         raise UserError(
-            f"encoder: '{path}' is not a .safetensors file that exists. "
-            "Give one, or a timm name such as resnet18.tv_in1k."
+            f"encoder: '{path}' is not a .safetensors file that exists. Give one, a timm name "
+            "such as resnet18.tv_in1k, or hf-hub:OWNER/NAME."
         )
     import timm
 
-    described = path.with_name("config.json")
-    name = path.name.partition(".")[0]
-    if path.name == _FILE and described.exists():
-        description = json.loads(described.read_text())
-        name = description.get("architecture", name)
-        tag = description.get("pretrained_cfg", {}).get("tag")
-        if tag and f"{name}.{tag}" in timm.list_pretrained(f"{name}.*"):
-            return f"{name}.{tag}"
-    if not timm.is_model(name):
+    described, name = path.with_name(CONFIG_FILE), path.name.partition(".")[0]
+    named = timm.is_model(name)
+    # Beside a file that is named after its architecture, config.json may be about something else.
+    if described.exists() and (not named or f'"{name}"'.encode() in described.read_bytes()):
+        return read_timm_config(described)
+    if not named:
         raise UserError(
             f"encoder: '{path}' does not say which architecture it holds. Name it after a timm "
             "model, as in resnet18.mine.safetensors, or keep timm's config.json beside it."
         )
-    return path.stem if path.stem in timm.list_pretrained(f"{name}.*") else name
+    return path.stem if path.stem in timm.list_pretrained(f"{name}.*") else name, TimmConfig()
 
 
 def _from_hub(name: str) -> tuple[str, Path]:
@@ -120,14 +142,17 @@ def _from_hub(name: str) -> tuple[str, Path]:
     return f"{source.architecture}.{source.tag}", path
 
 
-def _download(repository: str, filename: str) -> Path:
+def _download(repository: str, filename: str, revision: str | None = None) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
-        cached = try_to_load_from_cache(repository, filename)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, filename))
+        cached = try_to_load_from_cache(repository, filename, revision=revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        return Path(hf_hub_download(repository, filename, revision=revision))
     except Exception as error:
         raise UserError(
             f"Could not download {filename} from huggingface.co/{repository} "
-            f"({type(error).__name__}). Fetch it on a connected machine, and copy HF_HOME here."
+            f"({type(error).__name__}). Check the name, or fetch it on a connected machine and "
+            "copy HF_HOME here."
         ) from error

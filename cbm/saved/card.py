@@ -4,8 +4,10 @@ import numpy as np
 from pydantic import Field
 
 from cbmtune.cbm.config import Config
+from cbmtune.cbm.encoders.timm_config import TimmConfig
 from cbmtune.cbm.evaluation.calibration import Calibrator
 from cbmtune.cbm.interventions.bottleneck import Scale
+from cbmtune.cbm.precision import Precision
 from cbmtune.cluster.storage.formats import Format
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.images.preparation import Preparation
@@ -59,6 +61,9 @@ class Card(Frozen):
     version: str
     config: Config
     architecture: str
+    timm_config: TimmConfig = TimmConfig()
+    precision: Precision = "float32"
+    """The encoder's, in training and in use. Models of version 0.1 are served in float32."""
     positions: int = Field(ge=1, le=8)
     """How many views have an encoder of their own."""
     meaning: Schema

@@ -72,7 +72,8 @@ class Model:
     def of(cls, card: Card, frozen: Weights, trained: list[Weights], seen: Array) -> "Model":
         """From `frozen_state`, and each member's `Stack.weights`."""
         config, device = card.config, default_device()
-        start = Encoder(config, Pretrained(architecture=card.architecture), "float32")
+        network = Pretrained(architecture=card.architecture, timm_config=card.timm_config)
+        start = Encoder(config, network, card.precision)
         start.load_state_dict({**start.trained_state(), **frozen})
         members: list[_Member] = []
         for weights in trained:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 
 from cbmtune import __version__
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.interventions.bottleneck import Scale
-from cbmtune.cbm.precision import native_precision
+from cbmtune.cbm.precision import Precision, native_precision
 from cbmtune.cbm.saved.card import Card, TrainingData
 from cbmtune.cbm.saved.model import Model, Weights, frozen_state, short_hashes
 from cbmtune.cbm.training.batches import Member
@@ -24,9 +25,26 @@ def refit(
     pretrained: Pretrained,
     seed: int,
     on_epoch: Callable[[], object] = lambda: None,
+    precision: Precision | None = None,
 ) -> Model:
+    """Train on every subject, in `precision` or else in the one that is quickest here."""
     device = default_device()
-    inputs = FeatureCache(dataset, native_precision(device.type == "cuda"), device)
+    inputs = FeatureCache(dataset, precision or native_precision(device.type == "cuda"), device)
+    # Training seeds torch's global generators, which are the caller's.
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        return assemble(
+            config, inputs, pretrained, [_fit(config, inputs, pretrained, seed, on_epoch)]
+        )
+
+
+def _fit(
+    config: Config,
+    inputs: FeatureCache,
+    pretrained: Pretrained,
+    seed: int,
+    on_epoch: Callable[[], object],
+) -> tuple[Weights, Scale]:
+    dataset = inputs.dataset
     everyone = np.arange(len(dataset))
     members = [Member(config, everyone, (seed,))]
 
@@ -46,8 +64,7 @@ def refit(
     if stage == "concepts":
         upper = Stack.on_concepts(members, inputs, [np.hstack([logits.concepts, logits.side])])
         weights |= train(upper, config.epochs).weights(0)
-    scale = Scale.of(lower.balance(0), config, logits.concepts, dataset.concepts)
-    return assemble(config, inputs, pretrained, [(weights, scale)])
+    return weights, Scale.of(lower.balance(0), config, logits.concepts, dataset.concepts)
 
 
 def assemble(
@@ -62,6 +79,8 @@ def assemble(
         version=__version__,
         config=config,
         architecture=pretrained.architecture,
+        timm_config=pretrained.timm_config,
+        precision=inputs.precision,
         positions=encoder.positions,
         meaning=dataset.schema,
         preparation=dataset.preparation,

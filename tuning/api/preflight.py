@@ -9,7 +9,7 @@ from cbmtune.cbm.config import Config, digest
 from cbmtune.cbm.encoders.pretrained import CLIP, Pretrained, find_clip, find_pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import GOALS
-from cbmtune.cbm.plugins import is_import_path
+from cbmtune.cbm.plugins import code_digest, is_import_path
 from cbmtune.cbm.precision import Precision, has_gpu, native_precision
 from cbmtune.cbm.registry import model_kind
 from cbmtune.cluster.errors import UserError
@@ -94,18 +94,17 @@ def _weights(
 ) -> dict[str, Pretrained]:
     """Every encoder and every piece of the user's own code that the search may use."""
     names = {changes["encoder"] for changes in defaults.finalists if "encoder" in changes}
-    needs_clip = False
+    needs_clip, code = False, {}
     for space in spec.spaces(defaults.space, len(dataset.schema.classes)).values():
         for model in (*space.listed("model"), *(each["model"] for each in defaults.references)):
             recipe = model_kind(str(model))
             own = recipe.fixed.get("encoder")
-            names |= {
-                *([own] if own else space.listed("encoder")),
-                *filter(is_import_path, [model]),
-            }
+            names |= {*([own] if own else space.listed("encoder"))}
+            if is_import_path(path := str(model)):
+                code[path] = Pretrained(architecture=path, digest=code_digest(path))
             needs_clip |= recipe.solver == "label-free"
     weights = {name: known.get(name) or find_pretrained(name) for name in sorted(map(str, names))}
-    return weights | ({CLIP: known.get(CLIP) or find_clip()} if needs_clip else {})
+    return weights | code | ({CLIP: known.get(CLIP) or find_clip()} if needs_clip else {})
 
 
 def _require_defined(metric: str, dataset: Dataset, folds: list[Array]) -> None:

@@ -9,6 +9,7 @@ from cbmtune.cbm.config import Config, complete
 from cbmtune.cbm.encoders.pretrained import Pretrained, find_for
 from cbmtune.cbm.evaluation.calibration import Aim
 from cbmtune.cbm.plugins import require_consent
+from cbmtune.cbm.precision import Precision
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.cluster.storage.paths import resolve_output
@@ -65,10 +66,12 @@ def train(
         raise UserError(
             f"--{aim.rate} needs two classes, and {dataset.uri} has more. Leave it out."
         )
+    if run:
+        require_consent([config.model, config.encoder], trust, str(source))
     staged = run is not None and not overrides.keys() & {"model", "encoder"}
     pretrained = run.pretrained(config) if run and staged else find_for(config)
-    if run:
-        require_consent([config.model, pretrained.architecture], trust, str(source))
+    if run:  # A stored run may name code in its record of an encoder, too.
+        require_consent([pretrained.architecture], trust, str(source))
 
     origin, untested = _origin(chosen, config, dataset, pretrained)
     if not origin and (aim or ensemble):
@@ -82,7 +85,9 @@ def train(
     if origin and ensemble:
         model = _ensemble(origin, config, pretrained, chosen.seed)
     else:
-        model = _refit(config, dataset, pretrained, chosen.seed)
+        # The threshold was learnt in the run's precision.
+        precision = origin.run.precision if origin else None
+        model = _refit(config, dataset, pretrained, chosen.seed, precision)
     model = replace(model, card=model.card.model_copy(update=found))
     model.save(store)
     return model
@@ -156,11 +161,15 @@ def _ensemble(
     return assemble(config, inputs, pretrained, members)
 
 
-def _refit(config: Config, dataset: Dataset, pretrained: Pretrained, seed: int) -> "Model":
+def _refit(
+    config: Config, dataset: Dataset, pretrained: Pretrained, seed: int, precision: Precision | None
+) -> "Model":
     from cbmtune.cbm.saved.refit import refit
 
     total = config.epochs + config.concept_epochs * (config.stages[0] == "concepts")
     with progress("epochs") as update:
         done = iter(range(1, total + 1))
         update(0, total, "")
-        return refit(config, dataset, pretrained, seed, lambda: update(next(done), total, ""))
+        return refit(
+            config, dataset, pretrained, seed, lambda: update(next(done), total, ""), precision
+        )

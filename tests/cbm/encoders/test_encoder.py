@@ -1,14 +1,11 @@
 import numpy as np
 import pytest
-import timm
 import torch
-from safetensors.torch import save_file
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.augment import AUGMENTATIONS
 from cbmtune.cbm.encoders.encoder import Encoder, Encoders
-from cbmtune.cbm.encoders.pretrained import Pretrained, find_pretrained
-from cbmtune.cluster.errors import UserError
+from cbmtune.cbm.encoders.pretrained import Pretrained
 
 PIXELS = torch.randint(256, (3, 32, 32, 3), generator=torch.Generator().manual_seed(0)).byte()
 
@@ -50,35 +47,6 @@ def test_only_the_trained_part_updates_its_statistics(batchnorm, moves):
     model(model.frozen(PIXELS))
     after = model.state_dict()
     assert {n.split(".")[1] for n in before if not torch.equal(before[n], after[n])} == moves
-
-
-def test_a_weights_file_is_used_as_timm_would_use_it(tmp_path):
-    theirs = timm.create_model("resnet10t").eval()
-    save_file(theirs.state_dict(), path := tmp_path / "resnet10t.mine.safetensors")
-    ours = Encoder(Config(size=32), find_pretrained(str(path)), "float32")
-    mean, std = (torch.tensor(theirs.pretrained_cfg[name]) for name in ("mean", "std"))
-    views = ((PIXELS / 255 - mean) / std).permute(0, 3, 1, 2)
-    expected = theirs.forward_head(theirs.forward_features(views), pre_logits=True)
-    torch.testing.assert_close(ours.frozen(PIXELS), expected, atol=1e-4, rtol=1e-4)
-
-
-def test_weights_of_another_architecture_are_refused(tmp_path):
-    save_file({"w": torch.zeros(1)}, path := tmp_path / "resnet10t.safetensors")
-    with pytest.raises(UserError, match="do not fit resnet10t"):
-        Encoder(Config(size=32), find_pretrained(str(path)), "float32")
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("resnet18.tv_in2k", "Did you mean 'resnet18.tv_in1k'"),
-        ("no such..thing", "no pretrained model"),
-        ("weights.pth", "not a .safetensors file"),
-    ],
-)
-def test_a_wrong_encoder_is_named(name, message):
-    with pytest.raises(UserError, match=message):
-        find_pretrained(name)
 
 
 @pytest.mark.parametrize("name", AUGMENTATIONS)

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import METRICS
@@ -141,3 +142,11 @@ print(len(cbmtune.predict_data("model", "builtin:digits")))
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout == "600\n", done.stderr
+
+
+def test_training_leaves_the_callers_generator_alone(configure, digits):
+    before = torch.manual_seed(7).get_state()
+    refit(
+        configure(epochs=1, finetune="all", batch=600), digits, Pretrained(architecture="tiny"), 0
+    )
+    assert torch.equal(torch.get_rng_state(), before)

@@ -69,6 +69,23 @@ def test_an_ensemble_is_the_runs_fold_models_on_one_frozen_encoder(
     assert cbmtune.interventions(model, data).orders["cus"].scores[0] == pytest.approx(auroc)
 
 
+@pytest.mark.parametrize(
+    ("precision", "native"), [("float32", "bfloat16"), ("bfloat16", "float32")]
+)
+def test_a_model_keeps_the_precision_of_its_threshold(
+    local, make_data, tmp_path, monkeypatch, precision, native
+):
+    local(ONE, data=make_data(), sampler="grid", precision=precision)
+    monkeypatch.setattr("cbmtune.cbm.saved.refit.native_precision", lambda _: native)
+    monkeypatch.setenv("CBM_TUNE_CACHE", str(tmp_path / "empty"))
+    used, frozen = [], Encoder.frozen
+    monkeypatch.setattr(Encoder, "frozen", lambda e, *a: used.append(e.precision) or frozen(e, *a))
+    for name, ensemble in (("refit", False), ("ensemble", True)):
+        cbmtune.train(local.out, tmp_path / name, ensemble=ensemble)
+        cbmtune.predict(tmp_path / name, [tmp_path / "=3.png"])
+    assert len(used) > 2 and set(used) == {precision}
+
+
 def test_one_fold_makes_an_ensemble(local, make_data, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "cbmtune.tuning.api.preflight.validation_sets", lambda *_: [np.arange(16, 32)]

@@ -61,7 +61,8 @@ SPY = """
 import os, pathlib, torch
 def encoder():
     seen = pathlib.Path(__file__).with_name("seen") / str(os.getpid())
-    seen.write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+    if gpu := os.environ.get("CUDA_VISIBLE_DEVICES"):  # The driver builds it too.
+        seen.write_text(gpu)
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 8))
 """
 
