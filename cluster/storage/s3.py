@@ -1,16 +1,25 @@
 """A store under a prefix of an S3 bucket, on AWS or any endpoint that speaks its protocol."""
 
 import builtins
+import io
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
+from boto3.s3.transfer import TransferConfig
+from botocore.exceptions import ReadTimeoutError, ResponseStreamingError
+
+from cbmtune.cluster.errors import StorageError
 from cbmtune.cluster.storage import s3_client
 from cbmtune.cluster.storage.folder import replacing
 from cbmtune.cluster.storage.store import SCRATCH, Store
 
 T = TypeVar("T")
+
+PART_BYTES = 16 << 20
+"""A file larger than this is uploaded in parts of this size."""
 
 
 class S3Store(Store):
@@ -31,7 +40,7 @@ class S3Store(Store):
         return self.read_version(name)[0]
 
     def read_version(self, name: str) -> tuple[bytes, str]:
-        """A file's content, and the tag that `write_version` takes to replace exactly that."""
+        """A file's content, and the ETag with which `write_version` replaces just that version."""
 
         def get(client: Any) -> tuple[bytes, str]:
             answer = client.get_object(**self._address(name))
@@ -40,13 +49,26 @@ class S3Store(Store):
         return self._request(name, get)
 
     def write(self, name: str, data: bytes) -> None:
-        self._request(name, lambda client: client.put_object(**self._address(name), Body=data))
+        if len(data) > PART_BYTES:
+            self._write_parts(name, lambda: io.BytesIO(data))
+        else:
+            self._request(name, lambda client: client.put_object(**self._address(name), Body=data))
 
-    def write_version(self, name: str, data: bytes, replaces: str | None) -> str:
-        """Write over the version `replaces`, or where nothing is. Raises Conflict otherwise."""
+    def write_version(self, name: str, data: bytes, replaces: str | None) -> str | None:
+        """Write over the version with the ETag `replaces`, or where nothing is.
+
+        Returns the new ETag, or None if the condition failed. `data` must be unique to this call.
+        """
         condition = {"IfMatch": replaces} if replaces else {"IfNoneMatch": "*"}
         arguments = {**self._address(name), **condition, "Body": data}
-        return self._request(name, lambda client: str(client.put_object(**arguments)["ETag"]))
+        with suppress(s3_client.PreconditionFailed, FileNotFoundError):
+            return self._request(name, lambda client: str(client.put_object(**arguments)["ETag"]))
+        with suppress(FileNotFoundError):
+            # A write whose answer was lost is sent again, and then fails against its own result.
+            found, etag = self.read_version(name)
+            if found == data:
+                return etag
+        return None
 
     def exists(self, name: str) -> bool:
         # The answer to a HEAD has no body, so it cannot tell a missing bucket from a missing file.
@@ -55,9 +77,15 @@ class S3Store(Store):
         return any(entry["Key"] == key for entry in first)
 
     def list(self, prefix: str = "") -> builtins.list[str]:
-        pages = [self._page(prefix)]
+        pages, tokens = [self._page(prefix)], {None}
         while pages[-1].get("IsTruncated"):
-            pages.append(self._page(prefix, ContinuationToken=pages[-1]["NextContinuationToken"]))
+            if (token := pages[-1].get("NextContinuationToken")) in tokens:
+                raise StorageError(
+                    f"{self.uri}: the store does not list past its first pages. "
+                    "It must support ListObjectsV2. Upgrade it, or use a folder."
+                )
+            tokens.add(token)
+            pages.append(self._page(prefix, ContinuationToken=token))
         keys = (entry["Key"] for page in pages for entry in page.get("Contents", []))
         files = (key for key in keys if not key.endswith("/") and f"/{SCRATCH}" not in f"/{key}")
         return sorted(key.removeprefix(self._root) for key in files)
@@ -66,19 +94,31 @@ class S3Store(Store):
         self._request(name, lambda client: client.delete_object(**self._address(name)))
 
     def upload(self, name: str, source: Path) -> None:
-        def put(client: Any) -> None:
-            with source.open("rb") as file:
-                client.upload_fileobj(file, **self._address(name))
-
-        self._request(name, put)
+        if source.stat().st_size > PART_BYTES:
+            self._write_parts(name, lambda: source.open("rb"))
+        else:
+            self.write(name, source.read_bytes())
 
     def download(self, name: str, target: Path) -> None:
         def get(client: Any) -> None:
             body = client.get_object(**self._address(name))["Body"]
             with replacing(target) as file:
-                shutil.copyfileobj(body, file, 1 << 20)
+                try:
+                    shutil.copyfileobj(body, file, 1 << 20)
+                except ReadTimeoutError as error:  # An OSError, which would be blamed on the disk.
+                    raise ResponseStreamingError(error=error) from error
 
         self._request(name, get)
+
+    def _write_parts(self, name: str, open_source: Callable[[], BinaryIO]) -> None:
+        """A multipart upload, since a single PUT takes 5 GB at most."""
+        config = TransferConfig(PART_BYTES, multipart_chunksize=PART_BYTES)
+
+        def put(client: Any) -> None:
+            with open_source() as file:
+                client.upload_fileobj(file, **self._address(name), Config=config)
+
+        self._request(name, put, attempts=4)
 
     def _address(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._root + name}
@@ -87,8 +127,8 @@ class S3Store(Store):
         arguments = {"Bucket": self._bucket, "Prefix": self._root + prefix, **options}
         return self._request("", lambda client: client.list_objects_v2(**arguments))
 
-    def _request(self, name: str, send: Callable[[Any], T]) -> T:
-        return s3_client.request(f"{self.uri}/{name}".rstrip("/"), send)
+    def _request(self, name: str, send: Callable[[Any], T], attempts: int = 1) -> T:
+        return s3_client.connection().request(f"{self.uri}/{name}".rstrip("/"), send, attempts)
 
 
 def _received(uri: str) -> S3Store:

@@ -98,7 +98,8 @@ def test_a_silent_holder_loses_the_run_and_learns_of_it(s3_uri, monkeypatch):
 
 def test_a_write_whose_answer_was_lost_still_holds(s3_uri, faults, monkeypatch):
     monkeypatch.setattr(s3_lease, "EXPIRY_SECONDS", 3600)
-    faults.append("lost answer")
+    monkeypatch.setattr(s3_lease, "HEARTBEAT_SECONDS", 3600)
+    faults.extend(["lost answer", None] * 5)
     with lease(open_store(s3_uri)) as held:
         held.check()
     assert not faults

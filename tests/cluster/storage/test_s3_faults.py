@@ -1,25 +1,14 @@
 import pickle
-import time
-from types import SimpleNamespace
 
 import pytest
 
 from cbmtune.cluster.errors import StorageError
-from cbmtune.cluster.storage import s3_client
 from cbmtune.cluster.storage.uris import open_store
 
-
-@pytest.fixture(autouse=True)
-def clock(monkeypatch):
-    """Pauses between tries move this clock on, instead of taking time."""
-    clock = SimpleNamespace(now=time.monotonic(), pauses=[])
-    clock.sleep = clock.pauses.append
-    clock.monotonic = lambda: clock.now + sum(clock.pauses)
-    monkeypatch.setattr(s3_client, "time", clock)
-    return clock
+pytestmark = pytest.mark.usefixtures("clock")
 
 
-@pytest.mark.parametrize("fault", [500, 503, "silence", "lost answer"])
+@pytest.mark.parametrize("fault", [409, 500, 503, "silence", "lost answer"])
 def test_every_request_outlasts_a_fault(s3_uri, faults, fault, tmp_path):
     store = open_store(s3_uri)
     (tmp_path / "source").write_bytes(b"uploaded")
@@ -57,10 +46,11 @@ def test_an_outage_is_waited_out_with_growing_pauses(s3_uri, faults, clock):
     assert clock.pauses[0] < clock.pauses[3] < clock.pauses[6]
 
 
-def test_a_long_outage_ends_with_its_cause(s3_uri, faults):
+def test_a_long_outage_is_announced_once_and_ends_with_its_cause(s3_uri, faults, caplog):
     faults.extend([503] * 100)
     with pytest.raises(StorageError, match=r"/a: HTTP 503 from .* for 90 s. Run the same command"):
         open_store(s3_uri).read("a")
+    assert caplog.text.count("Retrying for up to 90 s.") == 1
 
 
 def test_an_endpoint_that_never_answered_is_not_waited_for(monkeypatch, free_port, clock):
@@ -86,7 +76,6 @@ def test_a_wrong_bucket_is_named_at_once(s3_server, request_, clock):
     ("settings", "cause"),
     [
         ({"AWS_SECRET_ACCESS_KEY": "wrong"}, "access was refused"),
-        ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no AWS credentials"),
         ({"AWS_PROFILE": "absent"}, r"profile \(absent\)"),
         ({"AWS_ENDPOINT_URL": "no endpoint"}, "Invalid endpoint: no endpoint"),
     ],

@@ -50,8 +50,10 @@ def test_more_files_than_one_page_all_list(store):
 
 
 def test_a_file_of_several_parts_goes_up_and_down(store, tmp_path):
-    (tmp_path / "source").write_bytes(content := os.urandom(9 << 20))
+    (tmp_path / "source").write_bytes(content := os.urandom(17 << 20))
     store.upload("big", tmp_path / "source")
+    store.write("written", content)
+    assert store.read("written") == content
     store.download("big", tmp_path / "new" / "target")
     assert (tmp_path / "new" / "target").read_bytes() == content
 
