@@ -21,12 +21,13 @@ import torch
 from plain import Cbm, Fold
 
 from cbmtune.cbm.config import complete
+from cbmtune.cbm.devices import default_device
 from cbmtune.cbm.encoders.encoder import Encoder, Encoders
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.precision import native_precision
 from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.features import FeatureLoader
-from cbmtune.cbm.training.stack import Stack, default_device
+from cbmtune.cbm.training.loader import FeatureLoader
+from cbmtune.cbm.training.stack import Stack
 from cbmtune.datasets.schema import Concept, Schema
 
 CONCEPTS = 11
@@ -66,7 +67,8 @@ def compare(size: int, batch: int, steps: int) -> tuple[float, float]:
     model = Cbm(settings, timm.create_model("resnet18", num_classes=0), 512, CONCEPTS, 2).to(device)
     data = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
     fold = Fold(settings, model, data, torch.arange(count))
-    theirs = quickest(lambda: fold.fit(model, fold.coop_loss, config.lr, 1))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):  # As torch has it by default.
+        theirs = quickest(lambda: fold.fit(model, fold.coop_loss, config.lr, 1))
 
     names = [Concept(name=str(k), kind="binary", values=("no", "yes")) for k in range(CONCEPTS)]
     dataset = SimpleNamespace(**arrays, schema=Schema(classes=("a", "b"), concepts=names))

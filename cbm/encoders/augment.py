@@ -8,12 +8,15 @@ from torch import Generator, Tensor
 from torch.nn import functional
 
 
+def _draw(sample: Callable[..., Tensor], generator: Generator, like: Tensor, *shape: int) -> Tensor:
+    """Random numbers from the generator's own device, on the device of `like`."""
+    return sample(shape, generator=generator, device=generator.device).to(like.device)
+
+
 def _paper(views: Tensor, generator: Generator) -> Tensor:
     """One of six changes, then a black rectangle of 5% of the area, then noise."""
     count, _, size, _ = views.shape
-    choice, amount, shape, left, top = torch.rand(
-        5, count, 1, 1, 1, generator=generator, device=views.device
-    )
+    choice, amount, shape, left, top = _draw(torch.rand, generator, views, 5, count, 1, 1, 1)
 
     def change(number: int, low: float, high: float, otherwise: float) -> Tensor:
         return torch.where((choice * 6).floor() == number, low + (high - low) * amount, otherwise)
@@ -37,12 +40,12 @@ def _paper(views: Tensor, generator: Generator) -> Tensor:
         return (axis - start * (1 - length) - length / 2).abs() < length / 2
 
     views = views.masked_fill(covered(left, width) & covered(top, 0.05 / width).mT, 0)
-    return views + 0.01 * torch.randn(views.shape, generator=generator, device=views.device)
+    return views + 0.01 * _draw(torch.randn, generator, views, *views.shape)
 
 
 def _flips(views: Tensor, generator: Generator) -> Tensor:
     """One of the square's eight symmetries."""
-    coins = torch.rand(3, len(views), 1, 1, 1, generator=generator, device=views.device) < 0.5
+    coins = _draw(torch.rand, generator, views, 3, len(views), 1, 1, 1) < 0.5
     views = torch.where(coins[0], views.flip(-1), views)
     views = torch.where(coins[1], views.flip(-2), views)
     return torch.where(coins[2], views.mT, views)

@@ -6,7 +6,7 @@ network, with `last` everything before the last block, and with `all` nothing.
 
 import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any, Self
 
 import numpy as np
@@ -118,7 +118,9 @@ class Encoder(nn.Module):
         return {name: value for name, value in self.state_dict().items() if name.startswith(names)}
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.mean.device.type, torch.bfloat16, self.precision == "bfloat16")
+        if self.precision == "float32":
+            return nullcontext()
+        return torch.autocast(self.mean.device.type, torch.bfloat16)
 
     def _normalise(self, pixels: Tensor, generator: torch.Generator | None) -> Tensor:
         """[V × looks, 3, S, S]: each view, followed by any silhouette."""
@@ -202,18 +204,13 @@ class Encoders(nn.Module):
     def forward(
         self, rows: Tensor, positions: Array, generator: torch.Generator | None = None
     ) -> Tensor:
-        """From the frozen part's output to [V, width], with the branches side by side."""
-        positions = np.minimum(positions, self.positions - 1)
-        branches = []
-        for first in range(0, len(self.each), self.positions):
-            if self.positions == 1:
-                branches.append(self.each[first](rows, generator))
-                continue
-            parts = [
-                self.each[first + at](rows[np.flatnonzero(positions == at)], generator)
-                for at in np.unique(positions)
-            ]
-            branches.append(torch.cat(parts)[np.argsort(np.argsort(positions, kind="stable"))])
+        """From the frozen part's output, sorted by position, to [V, width × branches]."""
+        sizes = np.bincount(positions.clip(0, self.positions - 1)).tolist()
+        parts = [rows] if self.positions == 1 else rows.split(sizes)
+        branches = [
+            torch.cat([self.each[first + at](part, generator) for at, part in enumerate(parts)])
+            for first in range(0, len(self.each), self.positions)
+        ]
         return torch.cat(branches, 1)
 
     def trained_state(self) -> dict[str, Tensor]:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from cbmtune.cbm.config import Config, Stage
+from cbmtune.cbm.devices import send
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.layers import Seed, stream
-from cbmtune.cbm.training.features import FeatureLoader, Views, send
+from cbmtune.cbm.training.loader import FeatureLoader, Views
 from cbmtune.cbm.training.targets import Targets, TrainStats, Truth
 from cbmtune.datasets.dataset import Dataset
 
@@ -39,21 +40,29 @@ class Batch:
     targets: Targets
     dropout: Tensor | None
     known: Tensor | None
-    """[M, B, K] the true values that the target head is taught with, and NaN elsewhere."""
+    """[M, B, K] the true concept values for teacher forcing, and NaN elsewhere."""
 
 
-def epoch_order(member: Member, epoch: int) -> Array:
+def epoch_order(member: Member, epoch: int, view_counts: Array) -> Array:
     """[steps, batch] subjects, -1 where empty.
 
-    Batches differ in size by one at most, so that an epoch never ends on a lone subject.
+    Subjects are dealt like cards, so batches differ in size by one at most. They are dealt in order
+    of their number of views, so batches also hold nearly equal numbers of views, and come in the
+    same few shapes in every epoch.
     """
+    shuffled = stream(member.seed, "order", epoch).permutation(member.subjects)
+    counts = view_counts[shuffled]
     order = np.full(member.steps * member.config.batch, -1)
-    order[: len(member.subjects)] = stream(member.seed, "order", epoch).permutation(member.subjects)
-    return order.reshape(-1, member.steps).T
+    order[: len(shuffled)] = shuffled[np.argsort(-counts, kind="stable")]
+    batches = order.reshape(-1, member.steps).T
+    if counts.min() == counts.max():
+        return batches
+    # All seeds shuffle their batches alike, so that a stack meets its long subjects in one step.
+    return batches[np.argsort(stream((), "steps", epoch).random(member.steps))]
 
 
 class Batches:
-    """Members of one seed see the same batches, so configurations are compared on equal luck.
+    """Members of one seed see the same batches, which makes comparisons between them paired.
 
     Weights and scales are those of the `trained` members, who differ only for an inner split.
     """
@@ -89,7 +98,7 @@ class Batches:
         self.block = max(1, _BLOCK_VALUES // per_step)
 
     def epoch(self, epoch: int) -> Iterator[Batch]:
-        orders = [epoch_order(part, epoch) for part in self.parts]
+        orders = [epoch_order(part, epoch, self.feed.counts) for part in self.parts]
         order = np.full((max(map(len, orders)), len(orders), self.batch), -1)
         for part, own in enumerate(orders):
             order[: len(own), part] = own

@@ -10,7 +10,7 @@ _RECENCY = 8
 
 
 class WeightEma:
-    """Holds whichever of the average and the latest weights the model does not."""
+    """An EMA of the weights. `swap` exchanges it with the live ones."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self.weights = [weight for weight in weights if weight.is_floating_point()]

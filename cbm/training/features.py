@@ -1,132 +1,51 @@
-"""Feeding a stack: the packed rows of each subject's views, and the cache of frozen features."""
+"""The output of an encoder's frozen part: extracted once, and cached on each node that reads it."""
 
-import copy
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeVar
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cbmtune.cbm.config import ENGINE, Config, digest
+from cbmtune.cbm.devices import send as send
 from cbmtune.cbm.encoders.encoder import Encoder, Encoders
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.precision import Precision
+from cbmtune.cbm.training.loader import FeatureLoader as FeatureLoader
+from cbmtune.cbm.training.loader import Views as Views
+from cbmtune.cbm.training.loader import mean_of_views as mean_of_views
+from cbmtune.cluster.storage.store import Store
 from cbmtune.datasets.cache import cached_rows
 from cbmtune.datasets.dataset import Dataset
 
 DRAWS = 4
 """Augmented copies of each view that are cached when the encoder's first part is frozen."""
-_RESIDENT_SHARE = 0.1
-"""Rows stay on a GPU when they take less than this share of its memory."""
+_SHARD_ROWS = 256
+"""Nodes exchange features in files of so many rows. Every batch size here divides it."""
 _PATIENCE = 5.0
 """Seconds that it takes to load an encoder, in which another process may finish the features."""
 _MOST_ENCODERS = 8
 """With an encoder per view, later views share the last."""
 
-T = TypeVar("T")
-
-
-def send(array: Array, device: torch.device) -> Tensor:
-    """An array on the device, without making the host wait for it."""
-    tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-
-def mean_of_views(rows: Array, offsets: Array) -> Array:
-    """From [..., V, D] to each subject's mean [..., N, D]."""
-    counts = np.diff(offsets).astype(np.float32)[:, None]
-    return np.asarray(np.add.reduceat(rows, offsets[:-1], -2) / counts)
-
-
-@dataclass(frozen=True)
-class Views:
-    """The views of a batch [M, B]. Only real views are among `rows`."""
-
-    rows: Tensor
-    """[V, ...]"""
-    present: Tensor
-    """[M, B, T]"""
-    places: Tensor | None
-    """[M, B, T] into `rows`; None when every subject has T views."""
-    positions: Array
-    """[V] each row's place among its subject's views."""
-
-    def arrange(self, vectors: Tensor) -> Tensor:
-        """One vector a row [V, D], as [M, B, T, D]."""
-        return (
-            vectors.view(*self.present.shape, -1) if self.places is None else vectors[self.places]
-        )
-
-
-class FeatureLoader:
-    """Rows [copies × V, ...], where subject i owns rows `offsets[i]:offsets[i + 1]` of each copy.
-
-    Copy 0 is the plain data. The first `draws` copies after it are augmented.
-    """
-
-    def __init__(self, rows: Array, offsets: Array, device: torch.device, draws: int = 0) -> None:
-        self.rows, self.offsets, self.device, self.draws = np.asarray(rows), offsets, device, draws
-        self.counts = np.diff(offsets)
-        self.resident = None
-        if device.type == "cuda":
-            memory = torch.cuda.get_device_properties(device).total_memory
-            if rows.nbytes < _RESIDENT_SHARE * memory:
-                self.resident = torch.tensor(self.rows, device=device)
-
-    def for_fusion(self, fusion: str) -> "FeatureLoader":
-        """With only each subject's first view, if that is all that the fusion reads."""
-        own = copy.copy(self)
-        own.counts = np.minimum(self.counts, 1) if fusion == "first" else self.counts
-        return own
-
-    def moments(self, subjects: Array) -> tuple[Array, Array]:
-        """The mean and standard deviation [D] over some subjects' plain rows."""
-        chosen = np.zeros(len(self.counts), bool)
-        chosen[subjects] = True
-        rows = self.rows[np.flatnonzero(np.repeat(chosen, np.diff(self.offsets)))]
-        return rows.mean(0), rows.std(0)
-
-    def gather(self, subjects: Array, copies: Array) -> Views:
-        """The views of `subjects` [M, B], each from its copy. A subject of -1 is an empty place."""
-        counts = np.where(subjects < 0, 0, self.counts[subjects])[..., None]
-        steps = np.arange(counts.max())
-        real = steps < counts
-        first = self.offsets[subjects] + copies * self.offsets[-1]
-        index = (first[..., None] + steps)[real]
-        if self.resident is None:
-            rows = send(self.rows.take(index, 0), self.device)
-        else:
-            rows = self.resident[send(index, self.device)]
-        places = None
-        if len(index) < real.size:
-            # An empty place repeats the row before it. Fusions and losses give it no weight.
-            places = send(np.maximum(real.cumsum().reshape(real.shape) - 1, 0), self.device)
-        return Views(rows, send(real | (steps == 0), self.device), places, real.nonzero()[2])
-
-    def ahead(self, batches: Iterable[T]) -> Iterator[T]:
-        """The batches, each read while the one before it trains, if rows stream to a GPU."""
-        source = iter(batches)
-        if self.device.type == "cpu" or self.resident is not None:
-            yield from source
-            return
-        with ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(next, source, None)
-            while (batch := coming.result()) is not None:
-                coming = reader.submit(next, source, None)
-                yield batch
+OnProgress = Callable[[str, int, int], None]
+"""Takes a phase, how much of it is done, and its total. It may raise, to stop the work."""
 
 
 class FeatureCache:
-    """The encoders and feeds of one data set on one device. The latest few are kept warm."""
+    """The encoders and features of one data set on one device. The latest few stay in memory.
+
+    Features that are missing from the node's cache are read from `shared`, or else extracted.
+    """
 
     def __init__(self, dataset: Dataset, precision: Precision, device: torch.device) -> None:
         self.dataset, self.precision, self.device = dataset, precision, device
+        self.shared: Store | None = None
+        self.on_progress: OnProgress = lambda *_: None
         self._encoder = lru_cache(2)(self._create_encoder)
         self._feed = lru_cache(3)(self._create_feed)
 
@@ -142,6 +61,24 @@ class FeatureCache:
         )
         return self._feed(config.encoder_config(), pretrained, pooled).for_fusion(config.fusion)
 
+    def extract(self, config: Config, pretrained: Pretrained, part: int, parts: int) -> int:
+        """Do one of several equal parts of the extraction, and give the size of a row.
+
+        Without `shared`, the node's processes divide the work among themselves as they go.
+        """
+        extraction = _Extraction(self, config.encoder_config(), pretrained)
+        if self.shared is None:
+            return int(extraction.cached()[0].size)
+        size, stored = 0, set(self.shared.list(f"{extraction.key}/"))
+        for start in range(part * _SHARD_ROWS, extraction.rows, parts * _SHARD_ROWS):
+            if not size or extraction.shard_name(start) not in stored:
+                rows = extraction.shard(start)
+                size = rows[0].size
+            if extraction.shard_name(start) not in stored:
+                np.savez(file := io.BytesIO(), rows=rows)
+                self.shared.write(extraction.shard_name(start), file.getvalue())
+        return size
+
     def _create_encoder(self, config: Config, pretrained: Pretrained) -> Encoder:
         return Encoder(config, pretrained, self.precision).place(self.device)
 
@@ -149,36 +86,77 @@ class FeatureCache:
         offsets = self.dataset.offsets
         if config.finetune == "all":
             return FeatureLoader(self.dataset.pixels(*config.framing), offsets, self.device)
-        draws = 0 if config.augment == "none" else DRAWS
-        rows, counts = self._frozen_rows(config, pretrained, draws), np.diff(offsets)
-        if pooled and counts.max() > 1:
+        extraction = _Extraction(self, config, pretrained)
+        rows, draws = extraction.cached(), extraction.draws
+        if pooled and np.diff(offsets).max() > 1:
             means = mean_of_views(np.asarray(rows).reshape(1 + draws, offsets[-1], -1), offsets)
             rows, offsets = means.reshape(-1, rows.shape[1]), np.arange(len(offsets))
         return FeatureLoader(rows, offsets, self.device, draws)
 
-    def _frozen_rows(self, config: Config, pretrained: Pretrained, draws: int) -> Array:
-        """The frozen part's output for every view, computed once on a node by all its actors."""
-        views = int(self.dataset.offsets[-1])
-        at_once = max(1, (2**23 if self.device.type == "cuda" else 2**19) // config.size**2)
 
-        def fill(start: int, stop: int) -> Array:
-            encoder, pixels = (
-                self._encoder(config, pretrained),
-                self.dataset.pixels(*config.framing),
-            )
-            done = []
-            while start < stop:
-                draw, first = divmod(start, views)
-                count = min(at_once, stop - start, views - first)
-                seed = int(stream((), "draws", start).integers(2**62))
-                generator = torch.Generator(self.device).manual_seed(seed) if draw else None
-                batch = send(np.array(pixels[first : first + count]), self.device)
-                done.append(encoder.frozen(batch, generator))
-                start += count
-            return torch.cat(done).cpu().numpy()
+@dataclass(frozen=True)
+class _Extraction:
+    """One encoder's frozen part over every view, and then over each augmented copy of them."""
 
-        key = [ENGINE, self.dataset.fingerprint, pretrained.architecture, pretrained.digest]
-        key += [self.precision, config.feature_settings()]
-        return cached_rows(
-            f"features-{digest(key)}", views * (1 + draws), fill, 2 * at_once, _PATIENCE
-        )
+    cache: FeatureCache
+    config: Config
+    pretrained: Pretrained
+
+    @property
+    def draws(self) -> int:
+        return 0 if self.config.augment == "none" else DRAWS
+
+    @property
+    def rows(self) -> int:
+        return int(self.cache.dataset.offsets[-1]) * (1 + self.draws)
+
+    @property
+    def key(self) -> str:
+        weights = [self.pretrained.architecture, self.pretrained.digest, self.cache.precision]
+        data = self.cache.dataset.fingerprint
+        return digest([ENGINE, data, weights, self.config.feature_settings()])
+
+    def cached(self) -> Array:
+        name = f"features-{self.key}"
+        if self.cache.shared is not None:
+            return cached_rows(name, self.rows, lambda start, _: self.shard(start), _SHARD_ROWS)
+        chunk = max(2 * self._batch(2**19), self._batch(self._pixels_at_once))
+        return cached_rows(name, self.rows, self._encode, chunk, _PATIENCE)
+
+    def shard_name(self, start: int) -> str:
+        return f"{self.key}/{start}.npz"
+
+    def shard(self, start: int) -> Array:
+        """Read from the shared store, or extracted here if it is missing or damaged there."""
+        assert self.cache.shared is not None
+        try:
+            self.cache.on_progress("fetching features", start, self.rows)
+            with np.load(io.BytesIO(self.cache.shared.read(self.shard_name(start)))) as file:
+                return np.asarray(file["rows"])
+        except (FileNotFoundError, BadZipFile, ValueError, KeyError, EOFError):
+            return self._encode(start, min(start + _SHARD_ROWS, self.rows))
+
+    @property
+    def _pixels_at_once(self) -> int:
+        return 2**23 if self.cache.device.type == "cuda" else 2**19
+
+    def _batch(self, pixels: int) -> int:
+        """The largest power of two of views that holds no more than so many pixels."""
+        return min(_SHARD_ROWS, 1 << max(0, (pixels // self.config.size**2).bit_length() - 1))
+
+    def _encode(self, start: int, stop: int) -> Array:
+        dataset, device = self.cache.dataset, self.cache.device
+        self.cache.on_progress("extracting features", start, self.rows)
+        encoder, done = self.cache._encoder(self.config, self.pretrained), []
+        pixels = dataset.pixels(*self.config.framing)
+        while start < stop:
+            draw, first = divmod(start, len(pixels))
+            # Augmentation is drawn on the CPU, in the CPU's batches, so that every device agrees.
+            batch = self._batch(2**19 if draw else self._pixels_at_once)
+            count = min(batch - start % batch, stop - start, len(pixels) - first)
+            seed = int(stream((), "draws", start).integers(2**62))
+            generator = torch.Generator().manual_seed(seed) if draw else None
+            views = send(np.array(pixels[first : first + count]), device)
+            done.append(encoder.frozen(views, generator))
+            start += count
+        return torch.cat(done).cpu().numpy()

@@ -10,9 +10,9 @@ from torch import Tensor
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.parts import Heads
-from cbmtune.cbm.training.features import FeatureLoader, Views
+from cbmtune.cbm.training.loader import FeatureLoader, Views
 
-_DOUBT_PASSES, _DOUBT_RATE = 20, 0.2
+_MC_PASSES, _MC_DROPOUT_RATE = 20, 0.2
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Logits:
     side: Array
     classes: Array
     dropped: Array
-    """[n, K] concept probabilities, averaged over passes with dropout."""
+    """[n, K] concept probabilities, averaged over the passes of MC dropout."""
 
     @classmethod
     def joined(cls, parts: Sequence["Logits"]) -> "Logits":
@@ -54,14 +54,14 @@ def infer(
         row[: len(own)] = own
     masks = torch.empty(0)
     if mc_dropout and heads.lower is not None:
-        kept = stream((), "doubt").random((_DOUBT_PASSES, heads.lower.width)) >= _DOUBT_RATE
-        masks = torch.tensor(kept / (1 - _DOUBT_RATE), dtype=torch.float32, device=feed.device)
+        kept = stream((), "doubt").random((_MC_PASSES, heads.lower.width)) >= _MC_DROPOUT_RATE
+        masks = torch.tensor(kept / (1 - _MC_DROPOUT_RATE), dtype=torch.float32, device=feed.device)
     parts = (table[:, start : start + at_once] for start in range(0, table.shape[1], at_once))
     found = []
-    for views in feed.ahead(feed.gather(part, copies) for part in parts):
-        vectors = views.arrange(encode(views))
-        out = heads(vectors, views.present)
-        passes = [heads(vectors, views.present, mask).concepts.sigmoid() for mask in masks]
+    for views in (feed.gather(part, copies) for part in parts):
+        vectors, shape = encode(views), (len(table), views.buckets[0].present.shape[1], -1)
+        out = views.through(heads, vectors)
+        passes = [views.through(heads, vectors, m.expand(shape)).concepts.sigmoid() for m in masks]
         answers = (
             out.concepts,
             out.side,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cbmtune.cbm.config import Stage
+from cbmtune.cbm.devices import default_device as default_device
 from cbmtune.cbm.encoders.encoder import Encoders
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
@@ -16,19 +17,18 @@ from cbmtune.cbm.heads import HeadSpec
 from cbmtune.cbm.interventions.bottleneck import Bottleneck, Scale
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.parts import Heads
+from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.training.batches import Batch, Batches, Member
+from cbmtune.cbm.training.cuda_graphs import GraphedSteps
 from cbmtune.cbm.training.early_stopping import EarlyStopping, inner_split
 from cbmtune.cbm.training.ema import WeightEma
-from cbmtune.cbm.training.features import FeatureCache, FeatureLoader, Views
+from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.inference import Logits, infer
+from cbmtune.cbm.training.loader import FeatureLoader, Views
 from cbmtune.cbm.training.losses import Loss
-from cbmtune.cbm.training.optimiser import Optimiser, ParamGroup
+from cbmtune.cbm.training.optimiser import ParamGroup, create_optimiser
 from cbmtune.cbm.training.targets import TrainStats
 from cbmtune.datasets.dataset import Dataset
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class Stack:
@@ -63,13 +63,18 @@ class Stack:
         self.lengths = [member.steps for member in members]
         self.loss = Loss([m.config for m in members], stage, self.batches.truth.continuous)
         self.optimisers = [
-            Optimiser([p for p in part.parameters() if p.requires_grad], config.optimiser)
+            create_optimiser(
+                [p for p in part.parameters() if p.requires_grad], len(members), config.optimiser
+            )
             for part in (self.heads, encoder)
             if part is not None
         ]
         self.ema = None
         if encoder is not None and config.average:
             self.ema = WeightEma(list(self.weights(0).values()))
+        self.graphs = None
+        if feed.device.type == "cuda":  # A graph would freeze any branching in a user's own code.
+            self.graphs = GraphedSteps(not any(map(is_import_path, (config.model, config.encoder))))
         self.epoch = self.step = 0
         self.loss_sum = torch.zeros(len(members), device=feed.device)
 
@@ -113,12 +118,12 @@ class Stack:
                 if self.ema:
                     self.ema.swap()
             self._begin()
-            for batch in self.feed.ahead(islice(self.batches.epoch(self.epoch), self.step, None)):
-                loss = self._loss(batch, self._generator())
-                loss.sum().backward()
-                for optimiser in self.optimisers:
-                    optimiser.step(self.step)
-                self.loss_sum += loss.detach()
+            for batch in islice(self.batches.epoch(self.epoch), self.step, None):
+                self._seed_step()
+                if self.graphs is None:
+                    self._train_step(batch)
+                else:
+                    self.graphs.run(self._train_step, batch)
                 self.step += 1
                 if self.ema:
                     self.ema.note(self.epoch * self.lengths[0] + self.step)
@@ -201,18 +206,18 @@ class Stack:
         return smaller
 
     def _begin(self) -> None:
-        paces = []
+        groups = []
         for member, steps, factor in zip(
             self.members, self.lengths, self.patience.factors(), strict=True
         ):
             rate = factor * member.config.rate(self.stage, self.epoch)
-            paces.append(ParamGroup(rate, member.config.weight_decay, self.epoch * steps, steps))
+            groups.append(ParamGroup(rate, member.config.weight_decay, self.epoch * steps, steps))
         self.heads.train()
-        self.optimisers[0].begin(paces, self.step)
+        self.optimisers[0].begin(groups, self.step)
         if self.encoder is not None:
             self.encoder.train()
-            rate = paces[0].rate * self.members[0].config.encoder_lr_scale
-            self.optimisers[1].begin([replace(paces[0], rate=rate)], self.step)
+            rate = groups[0].rate * self.members[0].config.encoder_lr_scale
+            self.optimisers[1].begin([replace(groups[0], rate=rate)], self.step)
 
     @torch.no_grad()
     def _watch(self) -> None:
@@ -222,16 +227,25 @@ class Stack:
             losses = [self._loss(batch) for batch in self.watched.epoch(0)]
             self.patience.note(torch.stack(losses).sum(0).cpu())
 
-    def _generator(self) -> torch.Generator | None:
-        """Seeds the step's augmentation, and any dropout within a trained encoder."""
-        if self.encoder is None:
-            return None
-        device = self.feed.device
-        generator = torch.default_generator
-        if device.type == "cuda":
-            generator = torch.cuda.default_generators[device.index or 0]
-        seed = stream(self.members[0].seed, "encoder", self.epoch, self.step).integers(2**62)
-        return generator.manual_seed(int(seed))
+    def _seed_step(self) -> None:
+        """Seed the step's augmentation, and any dropout within a trained encoder."""
+        if self.encoder is not None:
+            seed = stream(self.members[0].seed, "encoder", self.epoch, self.step).integers(2**62)
+            self._generator.manual_seed(int(seed))
+
+    @property
+    def _generator(self) -> torch.Generator:
+        """The device's default one, since an encoder's dropout can use no other."""
+        if self.feed.device.type == "cuda":
+            return torch.cuda.default_generators[self.feed.device.index or 0]
+        return torch.default_generator
+
+    def _train_step(self, batch: Batch) -> None:
+        loss = self._loss(batch, self._generator)
+        loss.sum().backward()
+        for optimiser in self.optimisers:
+            optimiser.step(self.step)
+        self.loss_sum += loss.detach()
 
     def _encode(self, views: Views, generator: torch.Generator | None = None) -> Tensor:
         if self.encoder is None:
@@ -240,8 +254,8 @@ class Stack:
         return vectors
 
     def _loss(self, batch: Batch, generator: torch.Generator | None = None) -> Tensor:
-        vectors = batch.views.arrange(self._encode(batch.views, generator))
-        out = self.heads(vectors, batch.views.present, batch.dropout, batch.known)
+        vectors = self._encode(batch.views, generator)
+        out = batch.views.through(self.heads, vectors, batch.dropout, batch.known)
         return self.loss(out, batch.targets)
 
 

@@ -36,6 +36,15 @@ def measured_digits(digits):
 
 
 @pytest.fixture(scope="session")
+def lopsided_digits(digits):
+    """The built-in data with two views to a subject, except for two with 70 and one with 20."""
+    counts = np.full(len(digits), 2)
+    counts[[3, 50, 9]] = 70, 70, 20
+    counts[-1] += digits.offsets[-1] - counts.sum()
+    return replace(digits, offsets=np.cumsum([0, *counts]))
+
+
+@pytest.fixture(scope="session")
 def configure():
     small = {"encoder": "tiny", "size": 8, "concept_layers": "32", "lr": 3e-3, "concept_lr": 3e-3}
     return lambda **settings: complete(small | settings, 2)

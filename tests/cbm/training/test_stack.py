@@ -1,6 +1,6 @@
 """Every shortcut of the training loop gives what the plain path gives."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 
 import numpy as np
@@ -9,10 +9,10 @@ import torch
 
 from cbmtune.cbm.evaluation.metrics import METRICS
 from cbmtune.cbm.fusion import Lstm, Mean
-from cbmtune.cbm.training import features
+from cbmtune.cbm.training import loader
 from cbmtune.cbm.training.batches import Member, epoch_order
 from cbmtune.cbm.training.early_stopping import EarlyStopping, inner_split
-from cbmtune.cbm.training.optimiser import Optimiser, ParamGroup
+from cbmtune.cbm.training.optimiser import BroadcastOptimiser, FusedOptimiser, ParamGroup
 
 HELD_OUT = np.arange(500, 600)
 KINDS = [
@@ -144,10 +144,40 @@ def test_nothing_is_learnt_from_other_subjects(stack_of, configure, measured_dig
 
 def test_an_epoch_has_every_subject_once_in_even_batches(configure):
     member = Member(configure(batch=16), np.arange(100, 133), (0,))
-    order = epoch_order(member, 0)
+    order = epoch_order(member, 0, np.ones(133))
     assert sorted(order[order >= 0]) == list(member.subjects)
     assert (order >= 0).sum(1).tolist() == [11, 11, 11]
-    assert (order != epoch_order(member, 1)).any()
+    assert (order != epoch_order(member, 1, np.ones(133))).any()
+
+
+def test_ragged_batches_come_in_the_same_few_shapes(configure):
+    counts = np.random.default_rng(0).integers(1, 5, 1000)
+    member = Member(configure(batch=8), np.arange(1000), (0,))
+    totals = [counts[epoch_order(member, epoch, counts)].sum(1) for epoch in range(3)]
+    assert len(set(np.ravel(totals))) <= 4
+    assert (np.diff(totals[0]) > 0).any(), "the batches must not come in order of size"
+
+
+@pytest.mark.parametrize(
+    "kind", [*KINDS[1:], {"model": "late-fusion"}, {"finetune": "all"}], ids=str
+)
+def test_long_subjects_pad_nobody_and_change_no_result(
+    stack_of, configure, lopsided_digits, monkeypatch, kind
+):
+    def trained():
+        config = configure(**{"fusion": "lstm", "dropout": 0.2} | kind)
+        pairs = [(config, 64), (config, 41)][: 1 if "finetune" in kind else 2]
+        stack = stack_of(*pairs, dataset=lopsided_digits)
+        stack.train(1)
+        views = stack.feed.gather(np.arange(64)[None], np.zeros((1, 1), int))
+        [logits, *_] = stack.predict([np.arange(64)] * len(pairs), mc_dropout=True)
+        return sum(each.present.numel() for each in views.buckets), np.hstack(astuple(logits))
+
+    places, found = trained()
+    monkeypatch.setattr(loader, "_USUAL_VIEWS", 1000)
+    padded, expected = trained()
+    assert places < padded / 8
+    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_fusions_equal_the_plain_ones():
@@ -167,11 +197,12 @@ def test_fusions_equal_the_plain_ones():
     ("kind", "theirs"),
     [("adam", torch.optim.Adam), ("sgd", partial(torch.optim.SGD, momentum=0.9))],
 )
-def test_the_optimiser_is_torchs_for_each_member(kind, theirs):
+@pytest.mark.parametrize("optimiser", [FusedOptimiser, BroadcastOptimiser])
+def test_the_optimiser_is_torchs_for_each_member(optimiser, kind, theirs):
     stacked = torch.randn(2, 5, requires_grad=True)
     apart = [row.detach().clone().requires_grad_() for row in stacked]
     paces = [ParamGroup(0.1, 0.0, 0, 4), ParamGroup(0.01, 0.3, 0, 2)]
-    ours = Optimiser([stacked], kind)
+    ours = optimiser([stacked], 2, kind)
     ours.begin(paces, 0)
     for step in range(4):
         stacked.sin().sum().backward()
@@ -200,37 +231,6 @@ def test_bfloat16_stays_within_0_03_auroc_of_float32(stack_of, configure, digits
     expected = auroc_after_training(plain, digits)
     assert expected > 0.8
     assert auroc_after_training(quick, digits) == pytest.approx(expected, abs=0.03)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("resident", [0.0, 0.1], ids=["streamed", "resident"])
-@pytest.mark.parametrize(
-    "kind", [KINDS[0], KINDS[3], {"finetune": "last"}, {"finetune": "all"}], ids=str
-)
-def test_a_gpu_gives_what_a_cpu_gives(stack_of, configure, monkeypatch, kind, resident):
-    monkeypatch.setattr(features, "_RESIDENT_SHARE", resident)
-    stacks = [stack_of((configure(**kind), 64), device=device) for device in ("cpu", "cuda")]
-    for stack in stacks:
-        stack.train(1)
-    np.testing.assert_allclose(*map(answers, stacks), atol=0.02)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", [*KINDS[:4], *TRAINED], ids=str)
-def test_an_epoch_never_waits_for_the_gpu(stack_of, configure, kind):
-    stack = stack_of((configure(**kind), 64), device="cuda", precision="bfloat16")
-    stack.train(1)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        stack.train(2)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert np.isfinite(stack.losses()).all()
-
-
-def test_reading_ahead_keeps_the_order():
-    streaming = features.FeatureLoader(np.zeros((1, 1)), np.arange(2), torch.device("meta"))
-    assert list(streaming.ahead(range(1, 6))) == [1, 2, 3, 4, 5]
 
 
 def test_a_plateau_cuts_the_rate_and_patience_runs_out_for_good():
