@@ -180,7 +180,7 @@ class Config(BaseModel):
 
     @property
     def branches(self) -> int:
-        """How many trained encoders read each view."""
+        """How many encoders read each view: two when SSMVCBM is fine-tuned, and otherwise one."""
         return 2 if "side" in self.recipe.reads and self.finetune != "none" else 1
 
     @property
@@ -198,6 +198,7 @@ class Config(BaseModel):
 
     @property
     def variant(self) -> str:
+        """Its model, training and fusion, as in `mvcbm-joint-mean`."""
         settings = self.settings()
         return "-".join(str(settings[name]) for name in VARIANT if name in settings)
 

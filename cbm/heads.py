@@ -1,6 +1,7 @@
 """The plain heads: from view vectors to concepts, and from concepts to classes.
 
-Other models replace one or both (`parts.py`). All tensors start with [M, B].
+Other models replace one or both (`parts.py`). All tensors start with [M, B]: the members of a
+stack, and the subjects of a batch.
 """
 
 from collections.abc import Sequence
@@ -18,13 +19,13 @@ from cbmtune.datasets.schema import Schema
 
 @dataclass(frozen=True)
 class HeadSpec:
-    """What heads are built from. A stack has one member per seed."""
+    """What a stack's heads are built from. The stack has one member for each seed."""
 
     config: Config
     schema: Schema
     seeds: Sequence[Seed]
     width: int
-    """Of a view's vector."""
+    """The length of a view's feature vector."""
 
     @property
     def concepts(self) -> int:
@@ -40,22 +41,24 @@ class HeadSpec:
 
 @dataclass(frozen=True)
 class Outputs:
+    """What the heads have computed so far. The target head adds `classes`."""
+
     concepts: Tensor
-    """Logits; a continuous concept is in standard deviations of the training part."""
+    """Concept logits. A continuous concept has its value, standardised on the training subjects."""
     side: Tensor | None = None
-    """Whatever else the target head reads."""
+    """The side channel: whatever the target head reads besides the concepts."""
     shared: Tensor | None = None
-    """The vector that COL reads."""
+    """The shared layers' output, on which the concept orthogonal loss (COL) is computed."""
     auxiliary: Tensor | None = None
-    """Log-probabilities from a label head that only trains."""
+    """Class log-probabilities from an auxiliary head, which is used only in training."""
     penalty: Tensor | None = None
-    """[M, B] a further loss."""
+    """[M, B] a further loss for each subject, which is added to the others."""
     classes: Tensor | None = None
-    """Log-probabilities."""
+    """Class log-probabilities."""
 
 
 class Lower(nn.Module):
-    """Fusion and shared layers. A subclass says what is read from the shared vector."""
+    """The head below the bottleneck: view fusion, then the shared layers, then `read`."""
 
     def __init__(self, plan: HeadSpec, name: str = "") -> None:
         super().__init__()
@@ -65,14 +68,18 @@ class Lower(nn.Module):
         self.shared = perceptron(plan.seeds, f"{name}shared", shared)
 
     def forward(self, views: Tensor, present: Tensor, dropout: Tensor | None) -> Outputs:
+        """`views` [M, B, T, D] are real where `present` [M, B, T]. `dropout` is a scaled mask."""
         shared = self.shared(self.fusion(views, present))
         return replace(self.read(shared if dropout is None else shared * dropout), shared=shared)
 
     def read(self, shared: Tensor) -> Outputs:
+        """The concepts, and any side channel, from the shared layers' output."""
         return Outputs(shared)
 
 
 class ConceptHead(Lower):
+    """A linear layer to the concept logits, and for coop-CBM an auxiliary one to the classes."""
+
     def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.concepts = plan.linear("concepts", self.width, plan.concepts)
@@ -86,7 +93,7 @@ class ConceptHead(Lower):
 
 
 class TargetHead(nn.Module):
-    """Reads the bottleneck and, if it is built with more `inputs`, the side values after it."""
+    """An MLP from the concepts to the classes. With more `inputs`, it reads a side channel too."""
 
     continuous: Tensor | None
 
@@ -100,14 +107,14 @@ class TargetHead(nn.Module):
         self.register_buffer("continuous", continuous if continuous.any() else None, False)
 
     def forward(self, out: Outputs, known: Tensor | None) -> Outputs:
-        """`known` replaces the bottleneck's values, except where it is NaN."""
+        """`known` holds true concept values to use in place of the predicted ones, or NaN."""
         scores = self.scores(self.bottleneck(out.concepts, known), out.side)
         return replace(out, classes=scores.log_softmax(-1))
 
     def bottleneck(self, logits: Tensor, known: Tensor | None = None) -> Tensor:
         """The concepts in the form that this head reads."""
         values = logits if self.form == "logits" else logits.sigmoid()
-        if self.form == "hard":  # 0 or 1, with the probability's gradient
+        if self.form == "hard":  # The straight-through estimator
             values = (logits > 0) + (values - values.detach())
         if self.continuous is not None:
             values = torch.where(self.continuous, logits, values)

@@ -1,4 +1,4 @@
-"""Layers with a leading model dimension: M small models run as one, and one is a stack of one."""
+"""Layers with a leading dimension M, so that a stack of M small models runs as one module."""
 
 import zlib
 from collections.abc import Sequence
@@ -6,17 +6,16 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
-
-from cbmtune.cbm.evaluation.metrics import Array
 
 Seed = tuple[int, ...]
 _LENGTH = 6.0
-"""Of a standardised vector. At this length, one range of learning rates suits any encoder."""
+"""The typical norm of standardised features. Fixing it lets one range of rates suit any encoder."""
 
 
 def stream(seed: Seed, purpose: str, *place: int) -> np.random.Generator:
-    """A member's own random stream for one purpose, whatever else is in its stack."""
+    """A member's random generator for one purpose. It does not depend on the rest of the stack."""
     return np.random.default_rng([*seed, zlib.crc32(purpose.encode()), *place])
 
 
@@ -39,7 +38,7 @@ class Linear(nn.Module):
 
 
 class Standardiser(nn.Module):
-    """Gives the features [M, B, T, D] of each member's training part equal spread about zero."""
+    """Standardises features [M, B, T, D] with the statistics of each member's training subjects."""
 
     shift: Tensor
     gain: Tensor
@@ -49,8 +48,8 @@ class Standardiser(nn.Module):
         self.register_buffer("shift", torch.zeros(members, 1, 1, width))
         self.register_buffer("gain", torch.ones(members, 1, 1, width))
 
-    def fit(self, member: int, mean: Array, spread: Array) -> None:
-        """A feature that hardly varies in training is not blown up."""
+    def fit(self, member: int, mean: NDArray[np.float32], spread: NDArray[np.float32]) -> None:
+        """Set a member's statistics. A floor on `spread` keeps near-constant features small."""
         floor = 0.1 * float(spread.mean()) or 1.0
         gain = torch.from_numpy(_LENGTH / len(mean) ** 0.5 / np.maximum(spread, floor))
         self.gain[member], self.shift[member] = gain, -gain * torch.from_numpy(mean)

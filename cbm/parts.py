@@ -1,4 +1,4 @@
-"""Putting a model's heads together."""
+"""Which two heads each model has, and the module that joins them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from cbmtune.cbm.variants import autoregressive, embedding, references, side_cha
 
 
 class Parts(NamedTuple):
-    """What `model: module:name` must name."""
+    """A model's heads below and above the bottleneck. A user's `model: module:name` names one."""
 
     lower: Callable[[HeadSpec], Lower] = ConceptHead
     upper: Callable[[HeadSpec], TargetHead] = TargetHead
@@ -21,22 +21,23 @@ class Parts(NamedTuple):
 
 PARTS = {
     "plain": Parts(),
-    "embedding": Parts(embedding.Embeddings, embedding.MixtureTarget),
-    "autoregressive": Parts(autoregressive.Code, autoregressive.ChainTarget),
+    "embedding": Parts(embedding.ConceptEmbeddings, embedding.MixtureTarget),
+    "autoregressive": Parts(autoregressive.LatentCode, autoregressive.ChainTarget),
     "residual": Parts(side_channels.WithResidual, side_channels.ResidualTarget),
     "semi-supervised": Parts(side_channels.TwoBranches, side_channels.SideTarget),
     "direct": Parts(references.BlackBox, references.NoTarget),
     "late": Parts(references.LateFusion, references.NoTarget),
     "forest": Parts(references.Forest, references.NoTarget),
-    "random": Parts(references.Guess, references.NoTarget),
-    "prior": Parts(references.Prior),
+    "random": Parts(references.RandomGuess, references.NoTarget),
+    "prior": Parts(references.ConceptPrior),
 }
 
 
 class Heads(nn.Module):
     """The heads that a stage trains.
 
-    The target stage has no lower head: a subject's one "view" is its logits and side values.
+    The target stage has no lower head. It is fed each subject's stored concept logits and side
+    channel, as if they were the features of a single view.
     """
 
     def __init__(self, plan: HeadSpec, stage: Stage) -> None:

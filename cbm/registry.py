@@ -10,28 +10,31 @@ Settings = Mapping[str, Value]
 
 @dataclass(frozen=True)
 class ModelKind:
+    """What a value of the `model` setting stands for."""
+
     parts: str = "plain"
     """Its heads: a key of `PARTS` in `parts.py`, or an import path."""
     reads: frozenset[str] = frozenset()
-    """Of the settings that only some models have, those that this one has."""
+    """Its own settings. A setting that any model lists here is read only by those that do."""
     fixed: Settings = field(default_factory=dict)
     """Settings that define it. They are neither sampled nor shown."""
     paper: Settings = field(default_factory=dict)
+    """Its paper's values, where they differ from the defaults of `Config`."""
     search: Mapping[str, Any] = field(default_factory=dict)
-    """Where its default space differs from the common one."""
+    """Its default search space, where that differs from the common one."""
     solver: str = ""
     """A key of `SOLVERS` in `solvers.py`, for a model that is not trained by gradient steps."""
     teacher_forcing: float = 0.0
-    """How often training puts a concept's true value in place of the predicted one."""
+    """The probability that training feeds the target head a concept's true value."""
     per_view: bool = False
-    """It answers for each view, and averages."""
+    """Whether it classifies each view and averages the probabilities (late fusion)."""
     has_concepts: bool = True
     oracle: bool = False
-    """It reads the true concepts, and no image."""
+    """Whether it reads the true concepts instead of the images."""
 
     @property
     def competes(self) -> bool:
-        """Black boxes and the true-concept ceiling are references, and cannot win."""
+        """Whether it can win a sweep. Black boxes and the true-concept model are references."""
         return self.has_concepts and not self.oracle
 
 
@@ -44,8 +47,8 @@ _FROZEN: dict[str, Value] = {
     "augment": "none",
     "fusion": "mean",
     "concept_layers": "none",
+    "encoders": "shared",
 }
-_FROZEN |= {"encoders": "shared"}
 _NO_SHARED: dict[str, Value] = _FROZEN | {"gamma": 0.0, "dropout": 0.0, "standardise": False}
 _PLAIN_VIEWS: dict[str, Value] = {"zoom": 1.0, "silhouette": False, "mirror": False}
 _NO_IMAGE: dict[str, Value] = _NO_SHARED | _PLAIN_VIEWS | {"encoder": "tiny", "size": 8}
@@ -123,5 +126,5 @@ MODELS = {
 
 
 def model_kind(model: str) -> ModelKind:
-    """A user's own model, named by import path, is trained jointly."""
+    """A name that is not in `MODELS` is the import path of a user's model, which trains jointly."""
     return MODELS.get(model) or ModelKind(parts=model)

@@ -12,25 +12,32 @@ from cbmtune.cbm.layers import perceptron, stream
 _CODE, _SAMPLES = 50, 200
 
 
-class Code(Lower):
+class LatentCode(Lower):
+    """The part of each concept's logit that comes from the images, through a latent code."""
+
     def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.code = perceptron(plan.seeds, "code", (self.width, _CODE))
         self.concepts = plan.linear("concepts", _CODE, plan.concepts)
 
     def read(self, shared: Tensor) -> Outputs:
-        """The side values are the code's share of each logit, which corrections leave as it is."""
+        """The logits are the side channel too, so that an intervention leaves them at hand."""
         logits = self.concepts(self.code(shared))
         return Outputs(logits, side=logits)
 
 
 class ChainTarget(TargetHead):
+    """Adds the earlier concepts' part of each logit, and then predicts the class.
+
+    Training uses teacher forcing. Prediction uses ancestral sampling.
+    """
+
     draws: Tensor
 
     def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.chain = plan.linear("chain", plan.concepts, plan.concepts)
-        # Every subject is sampled with the same draws, so its answer is not its batch's luck.
+        # All subjects use the same random draws, so that no answer depends on its batch.
         even = (np.arange(_SAMPLES) + 0.5) / _SAMPLES
         draws = stream((), "chain").permuted(np.tile(even, (plan.concepts, 1)), axis=1)
         self.register_buffer("draws", torch.tensor(draws).logit().float(), False)
@@ -50,7 +57,7 @@ class ChainTarget(TargetHead):
         return replace(out, concepts=base.baddbmm(values, earlier), classes=classes)
 
     def _sample(self, base: Tensor, earlier: Tensor, known: Tensor | None) -> Outputs:
-        """Average over sampled vectors, each weighted by the probability of the known values."""
+        """Likelihood weighting: average samples by how likely they make the known concepts."""
         members, subjects, count = base.shape
         known = torch.full_like(base, torch.nan) if known is None else known
         values = base.new_zeros(members, count, subjects, _SAMPLES)

@@ -8,7 +8,9 @@ from cbmtune.cbm.heads import HeadSpec, Lower, Outputs, TargetHead
 _SIZE = 16
 
 
-class Embeddings(Lower):
+class ConceptEmbeddings(Lower):
+    """Two embeddings for each concept, as the side channel, and a logit from each pair."""
+
     def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.embeddings = plan.linear("embeddings", self.width, plan.concepts * 2 * _SIZE)
@@ -21,6 +23,8 @@ class Embeddings(Lower):
 
 
 class MixtureTarget(TargetHead):
+    """Reads each concept's two embeddings, mixed by its probability."""
+
     def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan, plan.concepts * _SIZE)
 

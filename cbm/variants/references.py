@@ -1,4 +1,4 @@
-"""Reference models. A black box hands its class log-probabilities over as the side values."""
+"""Reference models: black boxes, and the model that reads the true concepts."""
 
 from dataclasses import replace
 
@@ -11,6 +11,8 @@ TREES, LEAVES = 100, 128
 
 
 class BlackBox(Lower):
+    """Predicts the class directly, as its side channel. Its concept logits are all zero."""
+
     def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         self.columns = plan.concepts
@@ -37,7 +39,7 @@ class LateFusion(BlackBox):
 
 
 class Forest(LateFusion):
-    """A random forest as plain arrays [M, trees, nodes], which need no pickle. Leaves loop."""
+    """A random forest as arrays [M, trees, nodes], to avoid pickle. A leaf is its own child."""
 
     features: Tensor
     thresholds: Tensor
@@ -64,14 +66,14 @@ class Forest(LateFusion):
             nodes = below
 
 
-class Guess(BlackBox):
-    """Arbitrary probabilities, which are the same whenever a subject is asked about."""
+class RandomGuess(BlackBox):
+    """Pseudo-random probabilities. The same subject always gets the same ones."""
 
     def answer(self, shared: Tensor) -> Tensor:
         return torch.log_softmax((300 * self.classes(shared)).sin(), -1)
 
 
-class Prior(Lower):
+class ConceptPrior(Lower):
     """For the model that reads true concepts: a learnt constant stands in for a missing one."""
 
     def __init__(self, plan: HeadSpec) -> None:
@@ -83,6 +85,8 @@ class Prior(Lower):
 
 
 class NoTarget(TargetHead):
+    """Passes on a black box's class log-probabilities."""
+
     def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         del self.hidden, self.classes

@@ -31,11 +31,11 @@ def _network(plan: HeadSpec, name: str, sizes: tuple[int, ...], outputs: int) ->
 
 
 class TwoBranches(ConceptHead):
-    """SSMVCBM (Marcinkevičs et al. 2024): free values that carry what the concepts do not.
+    """SSMVCBM (Marcinkevičs et al. 2024): a learnt side channel for what the concepts miss.
 
-    The concept branch learns from the concept loss alone. The other learns from a label head and
-    against an adversary that predicts the concepts from it. A trained encoder comes as two copies,
-    whose vectors lie side by side.
+    The concept branch learns from the concept loss alone. The side branch learns from a label head,
+    and against an adversary that predicts the concepts from it. When fine-tuning, each branch has
+    its own encoder, and their features arrive concatenated.
     """
 
     def __init__(self, plan: HeadSpec) -> None:
@@ -51,7 +51,7 @@ class TwoBranches(ConceptHead):
         out = super().forward(views[..., : self.inputs], present, dropout)
         free = self.free(self.branch(views[..., -self.inputs :], present, None).shared).tanh()
         concepts = out.concepts.detach().sigmoid()
-        # The same values, with a gradient that is reversed and scaled.
+        # Gradient reversal: the same values, with a negated and scaled gradient.
         opposed = free.detach() - self.strength * (free - free.detach())
         return replace(
             out,

@@ -1,4 +1,4 @@
-"""What is searched where a spec is silent. It follows the amount of data and the hardware."""
+"""The default search space, finalists and references, by the amount of data and the hardware."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +16,13 @@ _ZOOMS = [1.0, 1.4, 2.0]
 _TINY_SIDE = 16
 """Images no larger than this have nothing to gain from a pretrained encoder."""
 _VIEWS_PER_CPU = 5000
-"""Beyond this many, CPUs encode at 128 px, which is three times as quick."""
+"""With more views than this for each core, CPUs encode at 128 px, which is three times as quick."""
 _PIXELS_PER_CPU = 4000 * 112**2
-"""What the strong encoder may be given to read: a few minutes' work."""
+"""The most pixels that the strong encoder is given for each core: a few minutes' work."""
 _FINETUNES_FROM = 1000
-"""With fewer subjects, training the encoder seldom repays its time."""
-_READS_CLASSES = ("balanced_accuracy", "macro_f1")
-"""Metrics of the likeliest class, which weights on the classes can raise."""
+"""With fewer subjects than this, fine-tuning is seldom worth its time."""
+_BALANCED_METRICS = ("balanced_accuracy", "macro_f1")
+"""Metrics of the predicted class that class weights can improve."""
 
 _REFERENCES: list[dict[str, Value]] = [
     {"model": "standard", "gamma": 0.0},
@@ -32,22 +32,23 @@ _FINALIST: dict[str, Value] = {"finetune": "all", "average": True, "mirror": Tru
 _FINALIST |= {"lr": 1e-3, "dropout": 0.0, "epochs": 20}
 _FINALISTS: list[dict[str, Value]] = [
     {"augment": "flips", "encoder_lr_scale": 0.3},
-    {"augment": "paper", "encoder_lr_scale": 0.1},  # For findings that have an up and a down.
+    {"augment": "paper", "encoder_lr_scale": 0.1},  # For images whose orientation matters.
 ]
 
 
 @dataclass(frozen=True)
 class Defaults:
+    """A finalist or a reference is given as changes to one of the best configurations."""
+
     space: dict[str, Any]
     finalists: list[dict[str, Value]]
     references: list[dict[str, Value]]
-    """Each of these, like each finalist, is a change to one of the best configurations."""
 
 
 def defaults_for(
     spec: Spec, dataset: Dataset, cpus: int, gpus: bool, precision: Precision
 ) -> Defaults:
-    """A grid runs exactly the user's points, so it takes only what every model needs."""
+    """The defaults of a sweep. A grid gets only an encoder, a size, a batch and epoch counts."""
     views, side = int(dataset.offsets[-1]), dataset.preparation.size
     tiny, cpus = side <= _TINY_SIDE, max(cpus, 1)
     space: dict[str, Any] = {
@@ -59,14 +60,15 @@ def defaults_for(
     if spec.sampler == "grid":
         return Defaults(space, [], [])
     space |= _heads(spec, np.diff(dataset.offsets).max() > 1, tiny)
-    free = not (tiny or spec.space.keys() & {"encoder", "size", "finetune"})
-    if free:
+    chooses_features = not (tiny or spec.space.keys() & {"encoder", "size", "finetune"})
+    if chooses_features:
         space |= _features(views, dataset.preparation.cut, cpus, gpus)
     count = spec.finalists
     if count is None:
-        count = 2 if free and len(dataset) >= _FINETUNES_FROM and (gpus or spec.hours) else 0
+        worthwhile = len(dataset) >= _FINETUNES_FROM and (gpus or spec.hours)
+        count = 2 if chooses_features and worthwhile else 0
     size = 224 if gpus else 128 if precision == "bfloat16" else 96
-    trained = {**_FINALIST, "encoder": _QUICK, "size": size} if free else _FINALIST
+    trained = {**_FINALIST, "encoder": _QUICK, "size": size} if chooses_features else _FINALIST
     finalists = [
         {name: value for name, value in (trained | own).items() if name not in spec.space}
         for own in (_FINALISTS * count)[:count]
@@ -83,7 +85,7 @@ def _heads(spec: Spec, several_views: bool, tiny: bool) -> dict[str, Any]:
         "standardise": True,
         "concept_layers": "256-64" if tiny else ["none", "128"],
         "dropout": {"range": [0.0, 0.7]},
-        "class_weights": [True, False] if spec.metric in _READS_CLASSES else False,
+        "class_weights": [True, False] if spec.metric in _BALANCED_METRICS else False,
         "alpha": {"log": [0.03, 10]},
         "beta": {"log": [0.01, 1]},
         "gamma": {"log": [1e-3, 10]},

@@ -17,6 +17,8 @@ _FORMS = "Give a value, a list, {range: [low, high]} or {log: [low, high]}."
 
 @dataclass(frozen=True)
 class Choice:
+    """A list of values. A fixed setting is a list of one."""
+
     values: tuple[Value, ...]
 
     def __contains__(self, value: Value) -> bool:
@@ -31,7 +33,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Range:
-    """Of integers where the setting is one."""
+    """A uniform or log-uniform range. Its ends are integers if the setting is an integer."""
 
     low: float
     high: float
@@ -52,7 +54,7 @@ Pick = Callable[[str, Dimension, Settings], Value]
 
 
 def parse_dimension(name: str, written: object) -> Dimension:
-    """A setting's entry in a spec. A range of epoch counts becomes a list of up to eight."""
+    """Read a setting's entry in `space`. A range of epoch counts becomes a list of up to eight."""
     if name not in SETTINGS:
         raise UserError(f"unknown key 'space.{name}'. {nearest(name, SETTINGS)}")
     if not isinstance(written, dict):
@@ -87,9 +89,10 @@ def _checked(name: str, value: object) -> Value:
 
 
 class Space:
-    """`given` is the user's. `defaults` are searched where the user is silent.
+    """The user's `given` entries, and the `defaults` for settings that the user left out.
 
-    Every other setting has its paper's value. So has γ, unless given, in a model without COL.
+    Every other setting has its paper's value. A model whose paper has no concept orthogonal loss
+    keeps γ at 0, unless the user gives γ.
     """
 
     def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any], classes: int) -> None:
@@ -103,11 +106,12 @@ class Space:
         return tuple(sorted(dimension.values))
 
     def is_models_own(self, name: str, earlier: Settings) -> bool:
-        """Whether a setting is searched as the model's own default space says."""
+        """Whether a setting's values come from the chosen model's `ModelKind.search`."""
         searched = "model" in self.defaults and name != "model" and name not in self.given
         return searched and name in model_kind(str(earlier["model"])).search
 
     def dimension(self, name: str, earlier: Settings) -> Dimension:
+        """The values that a setting may take after the settings chosen before it."""
         if name == "epochs":  # Not sampled: every fit trains to the largest count.
             return Choice(self.listed(name)[-1:])
         paper = paper_value(name, earlier, self.classes)

@@ -41,7 +41,7 @@ class _Strict(BaseModel):
 
 
 class Resources(_Strict):
-    """Each is chosen from the cluster and from measurements, unless it is given."""
+    """What each trial gets. Whatever is not given is chosen from the cluster and measurements."""
 
     gpus: float | None = Field(None, ge=0, le=1)
     """Each trial's share of a GPU: by default measured. 0 keeps a sweep on CPUs."""
@@ -58,21 +58,22 @@ class Spec(_Strict):
     data: str = BUILTIN
     """An imported data set: a folder or an `s3://` URI."""
     out: str | None = None
-    """The run. By default it is `runs/<data>-<hash>`, so that the same command finds the same run.
-    In a job with an uploaded working directory, a relative path is under your home."""
+    """The run's folder or `s3://` URI. By default it is `runs/<data>-<hash>`, so that the same
+    command finds the same run. In a job with an uploaded working directory, a relative path is
+    under your home."""
     trials: int | None = Field(None, ge=1, le=100_000)
     """Configurations to sample: by default 64, or 24 on the built-in data. Finalists and references
     come on top. A grid ignores it."""
     hours: float | None = Field(None, gt=0)
     """This command's time limit. Fits in progress stop at a checkpoint, and the run is scored."""
     finalists: int | None = Field(None, ge=0, le=16)
-    """How many of the best frozen configurations go on to train their encoder. The default follows
-    the data and the hardware."""
+    """How many of the best frozen configurations go on to fine-tune their encoder. The default
+    depends on the data and the hardware."""
     folds: int | None = Field(None, ge=2, le=100)
-    """Stratified and grouped: by default 5, or the data set's own, or its validation split if that
-    has 500 subjects or more."""
+    """The number of cross-validation folds, which are stratified and grouped. The default is 5, or
+    the data set's own folds, or its validation split if that has 500 subjects or more."""
     repeats: int = Field(1, ge=1, le=100)
-    """How many times the folds are drawn."""
+    """Repeated cross-validation: how many times the folds are drawn."""
     holdout: float | None = Field(None, ge=0.05, le=0.5)
     """Monte Carlo cross-validation: each fold is its own draw of this share of the subjects, from
     0.05 to 0.5."""
@@ -80,10 +81,11 @@ class Spec(_Strict):
     """Nested cross-validation: repeat the whole search without each fold, and score its winner
     there."""
     seed: int = Field(0, ge=0, lt=2**31)
-    """For folds, initial weights, batches and the sampler."""
+    """The random seed of the folds, initial weights, batches and sampler."""
     metric: Annotated[str, AfterValidator(_known_metric)] = "auroc"
-    """`auroc`, `aupr` (average precision), `accuracy`, `balanced_accuracy`, `macro_f1`, `log_loss`
-    or `intervention_area`. With many classes, the first two average each class against the rest."""
+    """The score to optimise: `auroc`, `aupr` (average precision), `accuracy`, `balanced_accuracy`,
+    `macro_f1`, `log_loss` or `intervention_area`. With more than two classes, `auroc` and `aupr`
+    are the mean of each class against the rest."""
     concept_weight: float = Field(0.25, ge=0)
     """The objective is the metric (negated for `log_loss`) plus this × mean concept AUROC. It keeps
     a model whose concepts mean nothing from winning."""
@@ -96,26 +98,30 @@ class Spec(_Strict):
     """`tpe`, `gp`, `random` or `grid`. A grid runs exactly its points, up to 10,000. The others
     start with each variant's paper values, where your space allows them."""
     prune: bool = True
-    """Stop hopeless configurations."""
+    """Stop a configuration early when its first epochs or folds trail the best."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The encoder's: `float32` or `bfloat16`. `auto` is bfloat16 on GPUs from Ampere on and on CPUs
-    with AVX-512 BF16. Heads are always float32."""
+    """The encoder's precision: `float32` or `bfloat16`. `auto` is bfloat16 on GPUs from Ampere on
+    and on CPUs with AVX-512 BF16. Heads are always float32."""
     checkpoint_seconds: float = Field(120, gt=0)
-    """Work between checkpoints of a fit."""
+    """Seconds of training between a fit's checkpoints."""
     resources: Resources = Resources()
     space: Annotated[dict[str, Any], AfterValidator(_plain_space)] = {}
     """The settings to fix or search."""
     rows: dict[str, Annotated[dict[str, Any], AfterValidator(_plain_space)]] = {}
-    """A table: named sets of settings, which `space` overrides. It needs `sampler: grid`."""
+    """The rows of a comparison table: named sets of settings, which `space` overrides. They need
+    `sampler: grid`."""
     shift: Shift = Shift()
-    """Alter the data on purpose."""
+    """Changes to the training data, for [experiments](experiments.md#leakage-and-shift)."""
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.rows and self.sampler != "grid":
             raise ValueError("`rows` are run as they are, so they need `sampler: grid`.")
         if self.finalists and (self.sampler == "grid" or "finetune" in self.space):
-            raise ValueError("`finalists` follow a frozen search, with no grid or space.finetune.")
+            raise ValueError(
+                "`finalists` fine-tune the best of a search on frozen features, so they cannot go "
+                "with `sampler: grid` or `space.finetune`. Leave out one or the other."
+            )
         if len(set(self.objectives)) != len(self.objectives) or len(self.objectives) == 1:
             raise ValueError("`objectives` needs two or three of task, concepts and interventions.")
         return self
@@ -128,11 +134,11 @@ class Spec(_Strict):
 
     @property
     def prunes(self) -> bool:
-        """Pruning goes by the one objective, and would cut the ends off a front."""
+        """Pruning compares one objective, so it is off when a Pareto front is wanted."""
         return self.prune and not self.objectives
 
     def spaces(self, defaults: Mapping[str, Any], classes: int) -> dict[str, Space]:
-        """One for each row, in which `space` overrides the row; with no rows, one with no name."""
+        """Each row's space, by the row's name. A spec without rows has one space, named ""."""
         rows = self.rows or {"": {}}
         return {name: Space(row | self.space, defaults, classes) for name, row in rows.items()}
 
@@ -185,7 +191,10 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
 
 
 def load_spec(source: str | Path | Mapping[str, Any] | None, overrides: Mapping[str, Any]) -> Spec:
-    """An override's key may be dotted, and a mapping adds to the section that it names."""
+    """The spec of a file, a preset or a mapping, with overrides.
+
+    An override's key may be dotted, and a mapping adds to the section that it names.
+    """
     if isinstance(source, str) and not Path(source).suffix and not Path(source).is_file():
         if source not in PRESETS:
             raise UserError(f"There is no file or preset '{source}'. {nearest(source, PRESETS)}")
