@@ -25,6 +25,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python .ci/imports.py
+	$(BIN)/python .ci/links.py
 
 # An S3 server and a shell linter. The tests that need them skip without them, except in CI.
 tools: .venv/tools/bin/weed
