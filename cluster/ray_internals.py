@@ -70,6 +70,7 @@ def driver_settings(*, loopback: bool) -> Iterator[None]:
     with patch.multiple(
         ray_constants,
         RAY_ENABLE_UV_RUN_RUNTIME_ENV=False,  # Under `uv run`, workers would hang.
+        RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True,  # It would answer SIGTERM with a stack dump.
         ENABLE_RAY_CLUSTER=ray_constants.ENABLE_RAY_CLUSTER and not loopback,
     ):
         yield

@@ -2,10 +2,8 @@
 
 import logging
 import os
-import shutil
 import socket
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,7 +12,8 @@ from typing import Any
 
 from cbmtune.cluster import ray_internals
 from cbmtune.cluster.errors import UserError
-from cbmtune.cluster.runtime import node
+from cbmtune.cluster.proxies import no_proxy
+from cbmtune.cluster.runtime import node, temp_folder
 from cbmtune.cluster.runtime.nodes import is_managed, living_nodes
 
 _private_addresses: set[str] = set()
@@ -67,8 +66,9 @@ def connect(
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
         if not _is_connected():
-            for name in ray_internals.DRIVER_VARIABLES:
+            for name in (*ray_internals.DRIVER_VARIABLES, *no_proxy()):
                 stack.callback(_restore_variable, name, os.environ.get(name))
+            os.environ.update(no_proxy())  # The driver, too, sends metrics to its node.
             stack.enter_context(_private(meanwhile) if address == "local" else _joined(address))
         yield resources()
 
@@ -84,10 +84,9 @@ def _is_connected() -> bool:
 @contextmanager
 def _private(meanwhile: Callable[[], object]) -> Iterator[None]:
     with ExitStack() as stack:
-        # Not in TMPDIR, which can be too long for the paths of Ray's sockets.
-        folder = Path(tempfile.mkdtemp(prefix="cbm-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        process = stack.enter_context(node.launch(folder, private=True))
+        folder = temp_folder.create(private=True)
+        stack.callback(temp_folder.remove, folder, private=True)
+        process = stack.enter_context(node.launch(folder, folder, private=True))
         stack.callback(node.end, process.pid)
         import ray  # noqa: F401 (takes a while, so do it while the node starts)
 

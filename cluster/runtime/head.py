@@ -2,13 +2,12 @@
 
 import os
 import socket
-import sys
-import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.ray_internals import DEFAULT_CLUSTER_FILE
-from cbmtune.cluster.runtime import node
+from cbmtune.cluster.runtime import node, temp_folder
 from cbmtune.cluster.runtime.node import Node
 from cbmtune.cluster.storage.folder import disk_errors
 from cbmtune.cluster.storage.paths import cache_home
@@ -31,12 +30,14 @@ def up(dashboard_port: int = DASHBOARD_PORT) -> Node:
         ) from error
     with disk_errors("write", folder := _folder()):
         folder.mkdir(parents=True, exist_ok=True)
-    process = node.launch(folder, private=False, dashboard_port=dashboard_port)
-    try:
-        return node.wait_until_ready(process, folder)
-    except BaseException:
-        node.end(process.pid)
-        raise
+    temp = temp_folder.create(private=False)
+    with ExitStack() as undo:
+        undo.callback(temp_folder.remove, temp, private=False)
+        process = node.launch(folder, temp, private=False, dashboard_port=dashboard_port)
+        undo.callback(node.end, process.pid)
+        head = node.wait_until_ready(process, folder)
+        undo.pop_all()
+    return head
 
 
 def down() -> bool:
@@ -45,8 +46,9 @@ def down() -> bool:
         return False
     node.end(head.pid)
     (_folder() / node.READY).unlink()
-    if _default_cluster().exists() and _default_cluster().read_text() == _advertised(head):
-        _default_cluster().unlink()
+    if (default := _default_cluster(head)).exists() and default.read_text() == _advertised(head):
+        default.unlink()
+    temp_folder.remove(Path(head.temp), private=False)
     return True
 
 
@@ -61,7 +63,7 @@ def running() -> Node | None:
 
 def advertise(head: Node) -> None:
     """Make this head the one that Ray's commands use when they are given no address."""
-    _default_cluster().write_text(_advertised(head))
+    _default_cluster(head).write_text(_advertised(head))
 
 
 def _advertised(head: Node) -> str:
@@ -70,9 +72,8 @@ def _advertised(head: Node) -> str:
     return head.address.replace("127.0.0.1", "[::ffff:127.0.0.1]")
 
 
-def _default_cluster() -> Path:
-    system = tempfile.gettempdir() if sys.platform == "linux" else "/tmp"
-    return Path(os.environ.get("RAY_TMPDIR", system), DEFAULT_CLUSTER_FILE)
+def _default_cluster(head: Node) -> Path:
+    return Path(head.temp or temp_folder.temp_root(), DEFAULT_CLUSTER_FILE)
 
 
 def _folder() -> Path:

@@ -19,6 +19,7 @@ import psutil
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.processes import is_running
+from cbmtune.cluster.proxies import no_proxy
 from cbmtune.cluster.storage.folder import disk_errors
 from cbmtune.cluster.storage.paths import cache_home
 
@@ -32,6 +33,8 @@ NO_OUTSIDE_TRAFFIC = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 READY = "ready.json"
+# Workers run in other folders, where a relative path in one of these would lead nowhere.
+_PATH_VARIABLES = ("AWS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Node:
     dashboard: str | None
     pid: int
     started: float
+    temp: str = ""
+    """The name under which Ray knows its temporary folder."""
 
     @classmethod
     def of(cls, folder: Path) -> "Node":
@@ -52,8 +57,13 @@ class Node:
         return is_running(self.pid, self.started)
 
 
-def launch(folder: Path, *, private: bool, dashboard_port: int = 0) -> subprocess.Popen[bytes]:
-    """Begin starting a node. A private one ends with this process, however that ends."""
+def launch(
+    folder: Path, temp: Path, *, private: bool, dashboard_port: int = 0
+) -> subprocess.Popen[bytes]:
+    """Begin starting a node. A private one ends with this process, however that ends.
+
+    `folder` takes the node's log and its record, and `temp` Ray's own files.
+    """
     (folder / READY).unlink(missing_ok=True)
     options = ["private"] if private else ["head", str(dashboard_port)]
     with (folder / "node.log").open("wb") as log:
@@ -69,7 +79,7 @@ def launch(folder: Path, *, private: bool, dashboard_port: int = 0) -> subproces
             stdin=subprocess.PIPE if private else subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=environment(),
+            env=environment() | {"RAY_TMPDIR": str(temp)},
             start_new_session=True,
         )
 
@@ -101,6 +111,8 @@ def environment() -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     variables = {
         **inherited,
+        **{name: _absolute(inherited[name]) for name in _PATH_VARIABLES if inherited.get(name)},
+        **no_proxy(),
         **NO_OUTSIDE_TRAFFIC,
         **_token(),
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -112,6 +124,10 @@ def environment() -> dict[str, str]:
     if PACKAGE.parent.name != "site-packages":
         variables["PYTHONPATH"] = _first_on("PYTHONPATH", PACKAGE.parent)
     return variables
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
 
 
 def _first_on(variable: str, folder: Path) -> str:

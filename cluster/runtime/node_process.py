@@ -6,7 +6,6 @@ python -m cbmtune.cluster.runtime.node_process FOLDER head DASHBOARD_PORT
 
 import json
 import os
-import shutil
 import signal
 import sys
 from dataclasses import asdict
@@ -16,6 +15,7 @@ from typing import Any
 import psutil
 
 from cbmtune.cluster import ray_internals
+from cbmtune.cluster.runtime import temp_folder
 from cbmtune.cluster.runtime.head import advertise
 from cbmtune.cluster.runtime.node import READY, Node, end
 from cbmtune.cluster.storage.folder import FolderStore
@@ -33,7 +33,9 @@ def start(folder: Path, options: dict[str, Any]) -> Node:
     address, dashboard = ray_internals.start_head(
         env_vars={"HOME": user_home}, **options, **_whole_machine()
     )
-    return Node(address, dashboard, os.getpid(), psutil.Process().create_time())
+    return Node(
+        address, dashboard, os.getpid(), psutil.Process().create_time(), os.environ["RAY_TMPDIR"]
+    )
 
 
 def _whole_machine() -> dict[str, Any]:
@@ -56,7 +58,7 @@ def run_private(folder: Path) -> None:
     with ray_internals.without_api_server():
         announce(start(folder, _PRIVATE), folder)
     sys.stdin.read()  # Returns only if the driver died without ending this process.
-    shutil.rmtree(folder, ignore_errors=True)
+    temp_folder.remove(folder, private=True)
     end(os.getpid())
 
 

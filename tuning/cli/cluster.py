@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from cbmtune.cluster.proxies import proxies_loopback
+
 
 @click.group("cluster")
 def cluster_command() -> None:
@@ -26,7 +28,10 @@ def up(port: int) -> None:
     program = "python tuning/sweep.py" if Path("tuning/sweep.py").exists() else "cbm-tune sweep"
     click.echo(f"The head is up, and its jobs run in {Path.cwd()}.")
     click.echo(f"Dashboard: {dashboard} (`ray get-auth-token` prints its token)")
-    click.echo(f"Next: ray job submit -- {program}")
+    if proxies_loopback():
+        click.echo("This shell has a proxy, which would get Ray's requests and its token.")
+    exempt = "no_proxy=127.0.0.1 " if proxies_loopback() else ""
+    click.echo(f"Next: {exempt}ray job submit -- {program}")
 
 
 @cluster_command.command()
