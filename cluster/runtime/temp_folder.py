@@ -9,8 +9,8 @@ from pathlib import Path
 
 from cbmtune.cluster.errors import UserError
 
-_LONGEST_NAME = 30
-"""A socket's path may have 103 bytes on macOS and 107 on Linux, and Ray adds up to 73."""
+_LONGEST_NAME = 28
+"""A socket's path may have 103 bytes on macOS and 107 on Linux, and Ray adds up to 75."""
 
 
 def temp_root() -> Path:
