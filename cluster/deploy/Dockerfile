@@ -20,11 +20,16 @@ COPY cbm cbm
 COPY tuning tuning
 RUN pip install --no-cache-dir --constraint constraints.txt .
 
-ENV RAY_USAGE_STATS_ENABLED=0 \
+# Ray's launcher mounts the cluster's token under the HOME that the image declares, or else /root.
+ENV HOME=/home/ray \
+    RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled:// \
     HF_HUB_DISABLE_TELEMETRY=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 USER 1000
 WORKDIR /home/ray
+# Docker would make .ray, for the token's mount, as root. The file keeps a head on Kubernetes
+# from asking the cloud metadata addresses which cloud it is on. On AWS the launcher replaces it.
+RUN mkdir .ray && echo '{}' > ray_bootstrap_config.yaml
 CMD ["cbm-tune", "--help"]

@@ -15,12 +15,15 @@ provider:
   cache_stopped_nodes: false # A stopped node's disk would keep its copy of the images.
 
 auth:
-  ssh_user: ubuntu
+  ssh_user: ubuntu # Must have uid 1000, like the image's user, who reads the token through it.
 
 docker:
   image: REGISTRY/cbm-tune:0.1.0
   container_name: cbm-tune
   run_options: ["--ulimit nofile=65536:65536"]
+
+# For a private REGISTRY, add its `docker login` here. These run on each machine before the pull.
+initialization_commands: []
 
 head_node_type: head
 available_node_types:
@@ -37,6 +40,8 @@ available_node_types:
     min_workers: 1
     max_workers: 8
     resources: {CPU: 8, GPU: 1}
+    docker:
+      worker_run_options: ["--gpus all"] # The launcher picks NVIDIA's runtime, but no GPU.
     node_config:
       InstanceType: g5.2xlarge
       InstanceMarketOptions: {MarketType: spot}
@@ -50,10 +55,11 @@ setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []
 
-# Ray's own default serves the dashboard on every interface.
+# Ray's own default serves the dashboard on every interface, and the launcher overrides the
+# image's setting for usage statistics with that of the machine that runs `ray up`.
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config="$HOME/ray_bootstrap_config.yaml"
+  - ray start --head --port=6379 --disable-usage-stats --dashboard-host=127.0.0.1 --autoscaling-config="$HOME/ray_bootstrap_config.yaml"
 worker_start_ray_commands:
   - ray stop
   - ray start --address="$RAY_HEAD_IP:6379"

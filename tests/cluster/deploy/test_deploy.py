@@ -1,8 +1,12 @@
-"""The deployment files are checked here, and never run."""
+"""The deployment files are checked here, and never run. tests/platforms runs the Slurm script."""
 
+import json
 import re
+import shlex
 import subprocess
+from itertools import pairwise
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -21,7 +25,19 @@ def shellcheck(tool):
     return check
 
 
-@pytest.mark.parametrize("path", [DEPLOY / "sweep.sbatch", ROOT / ".ci" / "run"])
+@pytest.fixture
+def image():
+    from dockerfile_parse import DockerfileParser
+
+    with (DEPLOY / "Dockerfile").open("rb") as file:
+        yield DockerfileParser(fileobj=file)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [DEPLOY / "sweep.sbatch", ROOT / ".ci" / "run", *sorted(ROOT.glob("tests/platforms/*.sh"))],
+    ids=lambda path: path.name,
+)
 def test_scripts_pass_shellcheck(path, shellcheck):
     shellcheck(path.read_text())
 
@@ -43,6 +59,60 @@ def test_the_aws_nodes_are_requests_that_ec2_takes():
         validate_parameters({**kind["node_config"], "MinCount": 1, "MaxCount": 1}, shape)
 
 
+@pytest.mark.parametrize("node_type", ["head", "gpu"])
+def test_the_container_that_rays_launcher_starts(node_type, image, monkeypatch):
+    """The launcher's own code builds the commands. They are recorded in place of going over ssh."""
+    from ray.autoscaler._private import command_runner, commands
+    from ray.autoscaler._private.util import prepare_config
+    from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
+
+    home = f"/home/{re.search(r'useradd .* (.+)', image.content)[1]}"
+    answers = {
+        "command -v docker": "/usr/bin/docker",
+        ".Config.Env": json.dumps([f"{name}={value}" for name, value in image.envs.items()]),
+        "printenv HOME": home,
+        ".Runtimes": "map[nvidia:{nvidia-container-runtime}]" if node_type == "gpu" else "map[]",
+        "/proc/meminfo": "MemAvailable: 30000000 kB",
+    }
+    sent = []
+
+    def over_ssh(command, **_):
+        sent.append(command)
+        return next((answer for part, answer in answers.items() if part in command), "").encode()
+
+    ssh = Mock(run=over_ssh, ssh_user="ubuntu", cluster_name="cbm-tune")
+    monkeypatch.setattr(command_runner, "SSHCommandRunner", lambda **_: ssh)
+    config = prepare_config(yaml.safe_load((DEPLOY / "aws.yaml").read_text()))
+    commands._add_auth_token_file_mount(config, keep_cluster_auth_token=False)
+    docker = AutoscalingConfig(config, skip_content_hash=True).get_docker_config(node_type)
+    command_runner.DockerCommandRunner(docker).run_init(
+        as_head=node_type == "head", file_mounts=config["file_mounts"], sync_run_yet=True
+    )
+
+    [words] = (shlex.split(command) for command in sent if command.startswith("docker run"))
+    mounts = [value.partition(":")[2] for option, value in pairwise(words) if option == "-v"]
+    assert mounts == [f"{home}/.ray/auth_token"]
+    assert (("--gpus", "all") in pairwise(words)) == (node_type == "gpu")
+    assert words[-2:] == [config["docker"]["image"], "bash"]
+    assert config["setup_commands"] == config["head_setup_commands"] == []
+
+
+def test_rays_autoscaler_reads_the_rayjobs_cluster():
+    from ray.autoscaler._private.kuberay import autoscaling_config
+
+    job = yaml.safe_load((DEPLOY / "rayjob.yaml").read_text())
+    metadata = job["metadata"] | {"namespace": "default"}
+    cluster = {"metadata": metadata, "spec": job["spec"]["rayClusterSpec"]}
+    config = autoscaling_config._derive_autoscaling_config_from_ray_cr(cluster)
+    head, workers = config["available_node_types"].values()
+    assert head["resources"]["CPU"] == 0
+    assert (workers["resources"]["GPU"], workers["min_workers"], workers["max_workers"]) == (
+        1,
+        1,
+        8,
+    )
+
+
 def test_the_rayjobs_pods_fit_the_kubernetes_schema():
     from kubernetes_validate import validate
 
@@ -54,11 +124,8 @@ def test_the_rayjobs_pods_fit_the_kubernetes_schema():
     assert cluster["rayVersion"] == pinned[1]
 
 
-def test_the_dockerfile_copies_what_exists_and_runs_sound_commands(shellcheck):
-    from dockerfile_parse import DockerfileParser
-
-    with (DEPLOY / "Dockerfile").open("rb") as file:
-        steps = [(s["instruction"], s["value"]) for s in DockerfileParser(fileobj=file).structure]
+def test_the_dockerfile_copies_what_exists_and_runs_sound_commands(shellcheck, image):
+    steps = [(step["instruction"], step["value"]) for step in image.structure]
     shellcheck("\n".join(value for kind, value in steps if kind == "RUN"))
     copied = {name for kind, value in steps if kind == "COPY" for name in value.split()[:-1]}
     allowed = (DEPLOY / "Dockerfile.dockerignore").read_text().split()
