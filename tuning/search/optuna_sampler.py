@@ -81,7 +81,7 @@ class OptunaSampler:
         others: list[Config] = []
         if first.stages[0] == "concepts" and first in self.space:
             for _ in range(min(TARGETS_PER_STAGE - 1, self._unsampled - len(self._planned))):
-                others += filter(None, [self._ask(first.stage_settings("concepts"))])
+                others += filter(None, [self._ask(first.settings("concepts"))])
         return [Proposal(config=first, role=role), *(Proposal(config=each) for each in others)]
 
     def tell(self, result: TrialResult) -> None:
