@@ -3,8 +3,9 @@
 The expectations are written out here from what training does, and read nothing from `Scope`.
 """
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import random
+
+import pytest
 
 from cbmtune.cbm.config import SETTINGS, Config, complete
 from cbmtune.cbm.encoders.pretrained import Pretrained
@@ -76,7 +77,6 @@ RUN = Run(
         for name in (*EXPECTED["encoder"][0], "radiomics")
     },
 )
-POINTS = st.fixed_dictionaries({n: st.sampled_from(values) for n, (values, _) in EXPECTED.items()})
 
 
 def keys(config):
@@ -117,9 +117,12 @@ def test_every_setting_has_an_expectation_and_keeps_its_default():
     assert Config().model_dump(by_alias=True) == defaults
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=40)
-@given(POINTS)
-def test_a_setting_changes_the_keys_that_it_should_and_no_others(point):
+@pytest.mark.parametrize("training", EXPECTED["training"][0])
+@pytest.mark.parametrize("model", MODELS)
+def test_a_setting_changes_the_keys_that_it_should_and_no_others(model, training):
+    draw = random.Random(model + training)
+    point = {name: draw.choice(values) for name, (values, _) in EXPECTED.items()}
+    point |= {"model": model, "training": training}
     before = complete(point, 2)
     was, values = keys(before), before.model_dump(by_alias=True)
     assert list(before.settings()) == [name for name in SETTINGS if has_effect(name, before)]
