@@ -56,8 +56,11 @@ class FolderStore(Store):
         return FolderStore(self.root / name)
 
     def read(self, name: str) -> bytes:
+        return self.read_start(name, -1)
+
+    def read_start(self, name: str, size: int) -> bytes:
         with self._open(name) as file, disk_errors("read", self.root / name):
-            return file.read()
+            return file.read(size)
 
     def write(self, name: str, data: bytes) -> None:
         with replacing(self.root / name) as file:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from boto3.s3.transfer import TransferConfig
-from botocore.exceptions import ReadTimeoutError, ResponseStreamingError
+from botocore.exceptions import ClientError, ReadTimeoutError, ResponseStreamingError
 
 from cbmtune.cluster.errors import StorageError
 from cbmtune.cluster.storage import s3_client
@@ -38,6 +38,18 @@ class S3Store(Store):
 
     def read(self, name: str) -> bytes:
         return self.read_version(name)[0]
+
+    def read_start(self, name: str, size: int) -> bytes:
+        def get(client: Any) -> bytes:
+            try:
+                answer = client.get_object(**self._address(name), Range=f"bytes=0-{size - 1}")
+            except ClientError as error:
+                if error.response["ResponseMetadata"].get("HTTPStatusCode") == 416:
+                    return b""  # An empty object has no first byte.
+                raise
+            return bytes(answer["Body"].read())
+
+        return self._request(name, get)
 
     def read_version(self, name: str) -> tuple[bytes, str]:
         """A file's content, and the ETag with which `write_version` replaces just that version."""

@@ -23,6 +23,10 @@ class Store(ABC):
         """The file's content. Raises FileNotFoundError when it is absent."""
 
     @abstractmethod
+    def read_start(self, name: str, size: int) -> bytes:
+        """Like `read`, but no more than the first `size` bytes."""
+
+    @abstractmethod
     def write(self, name: str, data: bytes) -> None:
         """Create or replace a file. A reader sees all of it or none of it."""
 

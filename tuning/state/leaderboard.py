@@ -177,8 +177,8 @@ class Leaderboard:
 def read_leaderboard(run: Run, *, only: str | None = None, verify: bool = False) -> Leaderboard:
     """Build a run's leaderboard from its ledger.
 
-    With `only`, the fits are read of just the configurations whose id starts so. With `verify`,
-    a fit counts only if its arrays are whole too, which takes reading them.
+    With `only`, the fits are read of just the configurations whose id starts so. `verify` is
+    that of `Ledger.fits`.
     """
     ledger, leaderboard, variants = Ledger(run.store), Leaderboard(run), set()
     for proposal in ledger.proposals():

@@ -6,9 +6,12 @@ The zip format's checksums show damage.
 
 import io
 import logging
+import struct
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from typing import Literal, TypeVar
 
@@ -23,6 +26,10 @@ from cbmtune.cluster.storage.uris import Store
 T = TypeVar("T")
 U = TypeVar("U")
 _log = logging.getLogger(__name__)
+_RECORD_BYTES = 1 << 16
+"""So much of an entry is read for its record, which nearly always ends sooner."""
+_ZIP_HEADER = struct.Struct("<14xI8xHH")
+"""A zip member's header: its checksum, and the lengths of its name and its extra field."""
 
 
 class Record(BaseModel):
@@ -98,15 +105,28 @@ def unpack(
     content = store.read(name)
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            if archive.testzip():
+            # A damaged length in the index hides members, by making them another's comment.
+            if archive.testzip() or any(member.comment for member in archive.infolist()):
                 raise zipfile.BadZipFile
         with np.load(io.BytesIO(content)) as file:
             arrays = {key: file[key] for key in file if key != "record" and wanted(key)}
             return file["record"].item(), arrays
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, NotImplementedError) as error:
+    except Exception as error:  # Damaged bytes make the parsers raise errors of many kinds.
         raise DamagedError(
             f"{store.uri}/{name} is damaged. Run the same command again to redo it."
         ) from error
+
+
+def read_record(store: Store, name: str) -> bytes:
+    """A packed file's record, which comes first, without downloading the arrays after it."""
+    start = store.read_start(name, _RECORD_BYTES)
+    with suppress(Exception):
+        checksum, *lengths = _ZIP_HEADER.unpack_from(start)
+        member = start[_ZIP_HEADER.size + sum(lengths) :]
+        record = np.lib.format.read_array(file := io.BytesIO(member))
+        if zlib.crc32(member[: file.tell()]) == checksum:
+            return bytes(record.item())
+    return unpack(store, name, lambda _: False)[0]  # The record is longer, or it is damaged.
 
 
 def at_once(store: Store, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
@@ -140,18 +160,26 @@ class Ledger:
         return sorted(found, key=lambda proposal: proposal.number)
 
     def fits(self, keys: Iterable[str] | None = None, verify: bool = False) -> list[Fit]:
-        """Those of the given fits, or of all, that are in the ledger and whole."""
-        names = self.store.list("fits/") if keys is None else [f"fits/{key}.npz" for key in keys]
-        return self._read(Fit.model_validate_json, names)
+        """Those of the given fits, or of all, that are in the ledger with a whole record.
 
-    def _read(self, parse: Callable[[bytes], T], names: list[str]) -> list[T]:
+        `verify` is for the sweep that holds the run. It checks the arrays too, and deletes damaged
+        entries, whose records alone might pass for whole.
+        """
+        names = self.store.list("fits/") if keys is None else [f"fits/{key}.npz" for key in keys]
+        return self._read(Fit.model_validate_json, names, verify)
+
+    def _read(self, parse: Callable[[bytes], T], names: list[str], verify: bool = False) -> list[T]:
         def read(name: str) -> T | None:
             try:
-                return parse(unpack(self.store, name, lambda _: False)[0])
+                if verify:
+                    return parse(unpack(self.store, name, lambda _: False)[0])
+                return parse(read_record(self.store, name))
             except FileNotFoundError:
                 return None
             except DamagedError:
                 _log.warning("%s/%s is damaged, and will be redone.", self.store.uri, name)
+                if verify:
+                    self.store.delete(name)
                 return None
 
         return [entry for entry in at_once(self.store, read, names) if entry is not None]

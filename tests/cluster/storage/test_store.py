@@ -24,6 +24,14 @@ def test_a_file_is_written_replaced_and_deleted(store):
     assert not store.exists("deep/in/side é.txt")
 
 
+@pytest.mark.parametrize("content", [b"", b"ab", b"abcdef"])
+def test_the_start_of_a_file_is_read_alone(store, content):
+    store.write("file", content)
+    assert store.read_start("file", 4) == content[:4]
+    with pytest.raises(FileNotFoundError):
+        store.read_start("absent", 4)
+
+
 def test_an_absent_file_is_not_found(store, tmp_path):
     with pytest.raises(FileNotFoundError):
         store.read("absent")
