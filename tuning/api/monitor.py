@@ -3,7 +3,9 @@
 import re
 import sys
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from copy import copy
 
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.cluster.runtime.connect import Cluster, resources
@@ -41,22 +43,33 @@ def watch(search: Search, publisher: Publisher, held: Lease) -> None:
 
     shown = due = float("-inf")
     board = _Board(search)
+    publishing: Future[None] | None = None
+
+    def publish(snapshot: Publisher, planned: int) -> None:
+        nonlocal due
+        began = time.monotonic()
+        snapshot.publish("running", planned)
+        board.show(snapshot.leaderboard.count("complete"))
+        # It shares a core with the handing out of tasks, so a slow one waits longer for the next.
+        due = began + max(_PUBLISH_EVERY, (time.monotonic() - began) / _PUBLISH_SHARE)
 
     def tick() -> None:
-        nonlocal shown, due
+        nonlocal shown, publishing
         if (now := time.monotonic()) > shown + 0.5:
             shown = now
             held.check()
             _show(search, update)
-        if now > due:
-            publisher.publish("running", search.sampler.budget)
-            board.show()
-            # No task is handed out meanwhile, so a slow publication waits longer for the next.
-            due = now + max(_PUBLISH_EVERY, (time.monotonic() - now) / _PUBLISH_SHARE)
+        if publishing and publishing.done():
+            publishing = publishing.result()  # None, or it raises the thread's error.
+        if not publishing and now > due:
+            snapshot = copy(publisher)
+            snapshot.leaderboard = search.leaderboard.snapshot()
+            publishing = thread.submit(publish, snapshot, search.sampler.budget)
 
     with progress("configurations", search.deadline, not search.run.finalists) as update:
         try:
-            run_trials(search, tick)
+            with ThreadPoolExecutor(1) as thread:
+                run_trials(search, tick)
         except StorageError:  # Nothing more can be written.
             raise
         except BaseException as error:
@@ -75,8 +88,8 @@ class _Board:
         self.search, self.shown = search, float("-inf")
         self.complete = 0
 
-    def show(self) -> None:
-        complete, now = self.search.leaderboard.count("complete"), time.monotonic()
+    def show(self, complete: int) -> None:
+        now = time.monotonic()
         if complete > self.complete and now > self.shown + _BOARD_EVERY and not sys.stderr.isatty():
             self.complete, self.shown = complete, now
             text = describe_run(status(str(self.search.run.spec.out)), top=5)
