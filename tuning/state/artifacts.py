@@ -133,5 +133,6 @@ def _may_recur(run: Run, result: TrialResult) -> bool:
     """Whether the sampler could propose its concept stage again, now or with more `trials`."""
     if run.spec.sampler == "grid" or not result.concept_keys:
         return False
-    dimensions = map(run.spaces[""].dimensions.get, result.config.stage_settings("concepts"))
+    settings = result.config.settings("concepts")
+    dimensions = (run.spaces[""].dimension(name, settings) for name in settings)
     return not any(isinstance(each, Range) and isinstance(each.low, float) for each in dimensions)

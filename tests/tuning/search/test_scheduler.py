@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +13,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import cbmtune
 from cbmtune.cbm.evaluation.scoring import Scorer
+from cbmtune.cbm.training.stack import Stack
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.tuning.outputs import publisher
 from cbmtune.tuning.search.tasks import Outcome, TrialResources
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import read_leaderboard
-from cbmtune.tuning.state.ledger import unpack
+from cbmtune.tuning.state.ledger import Ledger, pack, unpack
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.worker.run_task import run_task
 
@@ -215,6 +217,71 @@ def test_divergence_fails_one_configuration_and_not_its_stack(local):
     assert statuses(found) == ["failed"] + ["complete"] * 15
     assert "diverged" in found.leaderboard[-1]["cause"]
     assert len(local.tasks) == 4
+
+
+def test_an_exception_fails_one_configuration_and_not_its_stack(local, monkeypatch):
+    steps = Stack.steps
+
+    def faulty(self):
+        if any(member.config.lr == 2e-3 for member in self.members):
+            raise RuntimeError("bad rate")
+        return steps(self)
+
+    monkeypatch.setattr(Stack, "steps", faulty)
+    found = local({"lr": [1e-3, 2e-3, 3e-3]}, sampler="grid", resources={"stack": 3, "slots": 1})
+    assert len(local.tasks[0].requests) == 9
+    assert statuses(found) == ["complete", "failed", "complete"]
+    assert found.leaderboard[-1]["cause"] == "fold 0: RuntimeError: bad rate"
+
+
+@pytest.mark.parametrize("finetune", ["none", "all"])
+def test_a_concept_stage_keeps_its_weights_for_more_trials_and_no_logits(
+    local, make_data, finetune
+):
+    data = make_data()
+    space = PAPER | SEQUENTIAL | {"finetune": finetune, "concept_epochs": [1, 2]}
+    local(space, data=data, trials=1)
+    local(space, data=data, trials=2)
+    assert (len(local.fits("concepts")), len(local.fits("target"))) == (0, 3)
+    run = read_run(local.out)
+    for leader in read_leaderboard(run).leaders:
+        assert not artifacts.missing(run, artifacts.weight_files(leader))
+        assert Ledger(run.store).arrays(leader.concept_keys[0], bool) == {}
+    assert not list(local.out.glob("leaders/*.npz"))
+
+
+def test_a_winner_that_lost_its_weights_gets_them_back_on_resuming(local, tmp_path):
+    space = SEQUENTIAL | {"concept_epochs": 2, "lr": [1e-3, 1e-2]}
+    first = local(space, sampler="grid")
+    shutil.rmtree(local.out / "leaders")
+    assert scores(local(space, sampler="grid")) == pytest.approx(scores(first), abs=1e-4)
+    assert (len(local.fits("concepts")), len(local.fits("target"))) == (3, 3)
+    assert (local.out / "interventions.json").exists()
+    cbmtune.train(local.out, tmp_path / "model", ensemble=True)
+
+
+def test_proposals_stored_without_a_role_get_the_same_one(local, make_data):
+    local({"epochs": 2, "concept_epochs": 1}, data=make_data(), trials=6, finalists=1)
+    run = read_run(local.out)
+    recorded = [result.proposal for result in read_leaderboard(run).all.values()]
+    assert {proposal.role for proposal in recorded} == {"paper", "sampled", "finalist", "reference"}
+    for proposal in recorded:
+        record = proposal.model_dump_json(by_alias=True, exclude={"role"})
+        run.store.write(f"ledger/configurations/{proposal.id}.npz", pack(record, {}))
+    derived = [result.proposal.role for result in read_leaderboard(run).all.values()]
+    assert derived == [proposal.role for proposal in recorded]
+
+
+def test_tasks_are_handed_out_while_results_are_published(local, monkeypatch):
+    trained, publish = threading.Event(), publisher.Publisher.publish
+
+    def slow(self, *arguments):
+        assert trained.wait(60)
+        publish(self, *arguments)
+
+    monkeypatch.setattr(publisher.Publisher, "publish", slow)
+    local.execute = lambda task: (run_task(task), trained.set())[0]
+    assert statuses(local(sampler="grid")) == ["complete"]
 
 
 def test_the_sweep_stops_when_the_first_five_all_fail(local):
