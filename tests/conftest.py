@@ -281,7 +281,8 @@ def guard(event, arguments):
         host = arguments[0]
     else:
         return
-    if host not in {"localhost", os.uname().nodename, "127.0.0.1", "::1", "::ffff:127.0.0.1"}:
+    loopback = {"127.0.0.1", "127.0.0.2", "::1", "::ffff:127.0.0.1"}
+    if host not in {"localhost", os.uname().nodename, *loopback}:
         note("outside", host, sys.argv[0])
         raise PermissionError(host)
 sys.addaudithook(guard)
