@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|$~&#@]|:(?=\S)")
@@ -20,7 +20,7 @@ _LATEX = str.maketrans(
 )
 
 
-def to_csv(rows: Sequence[Mapping[str, object]], columns: Sequence[str]) -> bytes:
+def to_csv(rows: Iterable[Mapping[str, object]], columns: Sequence[str]) -> bytes:
     """A missing cell is empty, and a number that is not defined says so."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(map(_cell, columns))

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from cbmtune.datasets.api import import_data, inspect
     from cbmtune.tuning.api.evaluate import evaluate
     from cbmtune.tuning.api.interventions import interventions
-    from cbmtune.tuning.api.predict import predict, predict_data
+    from cbmtune.tuning.api.predict import predict
+    from cbmtune.tuning.api.predict_many import predict_data, predict_files
     from cbmtune.tuning.api.sweep import sweep
     from cbmtune.tuning.api.train import train
     from cbmtune.tuning.outputs.dataframes import frames
@@ -31,6 +32,7 @@ __all__ = [
     "interventions",
     "predict",
     "predict_data",
+    "predict_files",
     "report",
     "status",
     "sweep",
@@ -45,7 +47,8 @@ _MODULES = {
     "tuning.api.sweep": ("sweep",),
     "tuning.api.evaluate": ("evaluate",),
     "tuning.outputs.dataframes": ("frames",),
-    "tuning.api.predict": ("predict", "predict_data"),
+    "tuning.api.predict": ("predict",),
+    "tuning.api.predict_many": ("predict_data", "predict_files"),
     "tuning.report": ("report",),
     "tuning.state.summary": ("best", "status"),
     "tuning.api.train": ("train",),

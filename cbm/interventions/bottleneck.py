@@ -1,7 +1,7 @@
 """Subjects as a target head sees them. Correcting a concept reruns that head and nothing else."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -109,6 +109,17 @@ class Bottleneck:
         own = as_prediction(logits, self.schema, scale)
         return Prediction(own.classes, np.where(unknown, own.concepts, known).astype(np.float32))
 
+    def predict_hard(self) -> Prediction:
+        """The prediction when the head reads each concept rounded to 0 or 1.
+
+        A head that reads logits has no 0 or 1, and gets what a correction would give it.
+        """
+        soft, count = self.predict().concepts, len(self.schema.columns)
+        rounded = np.where(continuous_columns(self.schema), np.nan, soft > 0.5)
+        ends = {"absent": [0.0] * count, "present": [1.0] * count}
+        scale = self.scale if self.head.form == "logits" else self.scale.model_copy(update=ends)
+        return Prediction(replace(self, scale=scale).predict(rounded).classes, soft)
+
     def weights(self) -> Array:
         """[n, K] each concept's |weight|, summed over the classes; for a deep head, |gradient|."""
         out = _outputs(self.logits)
@@ -135,7 +146,12 @@ class Ensemble:
         return _mean([member.dropped for member in self.members])
 
     def predict(self, known: Array | None = None) -> Prediction:
-        each = [member.predict(known) for member in self.members]
+        return self._averaged([member.predict(known) for member in self.members])
+
+    def predict_hard(self) -> Prediction:
+        return self._averaged([member.predict_hard() for member in self.members])
+
+    def _averaged(self, each: Sequence[Prediction]) -> Prediction:
         classes = _mean([self.decision.calibrated(own.classes) for own in each])
         return Prediction(classes, _mean([own.concepts for own in each]))
 

@@ -1,13 +1,17 @@
 """Everything about a model but its weights, as `model.json` holds it."""
 
+from contextlib import suppress
+from typing import Any
+
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.timm_config import TimmConfig
 from cbmtune.cbm.evaluation.calibration import Calibrator
 from cbmtune.cbm.interventions.bottleneck import Scale
 from cbmtune.cbm.precision import Precision
+from cbmtune.cbm.saved.outlines import Outlines
 from cbmtune.cluster.storage.formats import Format
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.images.preparation import Preparation
@@ -23,6 +27,17 @@ class TrainingData(Frozen):
     """How many subjects each class has."""
     views: int
     groups: int
+    fewest_views: int = 1
+    most_views: int
+    """Of one subject."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_most_views(cls, stored: Any) -> Any:
+        """Models of version 0.1 did not record it, and get the most that their counts allow."""
+        with suppress(KeyError, TypeError):
+            return {"most_views": stored["views"] - sum(stored["classes"]) + 1} | stored
+        return stored
 
     @classmethod
     def of(cls, dataset: Dataset) -> "TrainingData":
@@ -33,6 +48,8 @@ class TrainingData(Frozen):
             classes=tuple(counts.tolist()),
             views=len(dataset.view_hashes),
             groups=len(np.unique(dataset.groups)),
+            fewest_views=int(np.diff(dataset.offsets).min()),
+            most_views=int(np.diff(dataset.offsets).max()),
         )
 
 
@@ -69,6 +86,8 @@ class Card(Frozen):
     meaning: Schema
     preparation: Preparation
     data: TrainingData
+    outlines: Outlines | None = None
+    """Only a model that needs masks has these, and none of version 0.1."""
     ensemble: bool = False
     scales: tuple[Scale, ...] = Field(min_length=1)
     """One for each member: a refitted model has one, and an ensemble one for each fold."""
@@ -77,3 +96,7 @@ class Card(Frozen):
     untested: str = "it does not come from a run"
     """Why it has no evidence and no calibration; empty where it has them."""
     weights_sha256: str = ""
+
+    @property
+    def needs_masks(self) -> bool:
+        return self.preparation.cut or self.config.silhouette

@@ -2,8 +2,10 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,9 +27,10 @@ from cbmtune.cbm.training.stack import default_device
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage.uris import Store, open_store
+from cbmtune.datasets.dataset import Dataset
 
 WEIGHTS, CARD_TEXT = "model.safetensors", "model-card.md"
-_SUBJECTS_AT_ONCE = 16
+_SUBJECTS_AT_ONCE, _VIEWS_AT_ONCE = 16, 64
 
 Weights = Mapping[str, Tensor]
 
@@ -106,6 +109,11 @@ class Model:
         trained = [part(f"member.{number}.") for number in range(len(card.scales))]
         return cls.of(card, part("frozen."), trained, weights["seen"].numpy())
 
+    @classmethod
+    def open(cls, model: "Model | str | Path", trust: bool) -> "Model":
+        """A model that may be loaded already."""
+        return model if isinstance(model, Model) else cls.load(str(model), trust)
+
     def save(self, store: Store) -> None:
         """`model.json` is written last, so that a half-saved model never looks whole."""
         parts = {"frozen": frozen_state(self.members[0].encoder)}
@@ -132,9 +140,18 @@ class Model:
             values[columns] = concept.encode(text)
         return values
 
+    def has_seen(self, dataset: Dataset) -> Array:
+        """[n] whether the model was trained on one of the subject's views."""
+        views = np.isin(short_hashes(dataset.view_hashes), self.seen)
+        return np.logical_or.reduceat(views, dataset.offsets[:-1])
+
     def encode(self, pixels: Array, offsets: Array, mc_dropout: bool = False) -> Ensemble:
-        """Run everything below the target heads on packed views."""
-        feeds, card = self._frozen(pixels, offsets), self.card
+        """`encode_subjects` for packed views."""
+        return self.encode_subjects((pixels[a:b] for a, b in pairwise(offsets)), mc_dropout)
+
+    def encode_subjects(self, subjects: Iterable[Array], mc_dropout: bool = False) -> Ensemble:
+        """Run everything below the target heads on each subject's views [V, S, S, 3 or 4]."""
+        feeds, card = self._frozen(iter(subjects)), self.card
         answers = [[member.answer(feed, mc_dropout) for member in self.members] for feed in feeds]
         bottlenecks = []
         for member, scale, *own in zip(self.members, card.scales, *answers, strict=True):
@@ -142,18 +159,17 @@ class Model:
             bottlenecks.append(Bottleneck(head, Logits.joined(own), card.meaning, scale))
         return Ensemble(bottlenecks, card.decision)
 
-    def _frozen(self, pixels: Array, offsets: Array) -> Iterator[FeatureLoader]:
-        """The frozen part's output, for a few subjects at a time."""
+    def _frozen(self, subjects: Iterator[Array]) -> Iterator[FeatureLoader]:
+        """The output of the encoder's frozen part, for a few subjects at a time."""
         first = self.members[0].encoder.each[0]
-        device = first.mean.device
-        counts = (
-            FeatureLoader(pixels[:0], offsets, device).for_fusion(self.card.config.fusion).counts
-        )
-        for start in range(0, len(counts), _SUBJECTS_AT_ONCE):
-            own = counts[start : start + _SUBJECTS_AT_ONCE]
-            views = [pixels[at : at + n] for at, n in zip(offsets[start:], own, strict=False)]
-            rows = first.frozen(send(np.concatenate(views), device))
-            yield FeatureLoader(rows.cpu().numpy(), np.cumsum([0, *own]), device)
+        device, most = first.mean.device, 1 if self.card.config.fusion == "first" else None
+        while batch := [views[:most] for views in islice(subjects, _SUBJECTS_AT_ONCE)]:
+            pixels = np.concatenate(batch)
+            parts = (
+                pixels[at : at + _VIEWS_AT_ONCE] for at in range(0, len(pixels), _VIEWS_AT_ONCE)
+            )
+            rows = torch.cat([first.frozen(send(part, device)).cpu() for part in parts])
+            yield FeatureLoader(rows.numpy(), np.cumsum([0, *map(len, batch)]), device)
 
 
 def short_hashes(view_hashes: Array) -> Array:

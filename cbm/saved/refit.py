@@ -10,6 +10,7 @@ from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.interventions.bottleneck import Scale
 from cbmtune.cbm.precision import Precision, native_precision
+from cbmtune.cbm.saved import outlines
 from cbmtune.cbm.saved.card import Card, TrainingData
 from cbmtune.cbm.saved.model import Model, Weights, frozen_state, short_hashes
 from cbmtune.cbm.training.batches import Member
@@ -87,5 +88,8 @@ def assemble(
         data=TrainingData.of(dataset),
         scales=tuple(scale for _, scale in members),
     )
+    if card.needs_masks:
+        learnt = outlines.Outlines.of(dataset.masks(outlines.SIZE), config.silhouette)
+        card = card.model_copy(update={"outlines": learnt})
     seen = np.unique(short_hashes(dataset.view_hashes))
     return Model.of(card, frozen_state(encoder), [weights for weights, _ in members], seen)

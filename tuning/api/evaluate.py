@@ -1,7 +1,7 @@
 """`evaluate`: a saved model's scores on a data set, as it is or shifted."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,21 @@ from natsort import natsorted
 from cbmtune.cbm.evaluation.calibration import Aim
 from cbmtune.cbm.evaluation.impurity import oracle_impurity
 from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
-from cbmtune.cbm.evaluation.scoring import Prediction, Scorer, continuous_columns
+from cbmtune.cbm.evaluation.scoring import Prediction, Scorer
 from cbmtune.cbm.saved.card import Card
-from cbmtune.cbm.saved.model import Model, short_hashes
+from cbmtune.cbm.saved.model import Model
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.dataset import Dataset, open_dataset
 from cbmtune.datasets.shifts.shift import Shift
 from cbmtune.datasets.words import fold
-from cbmtune.tuning.api.predict import labelled_data, loaded, look, predict_subjects
+from cbmtune.tuning.api.site_data import (
+    NameMaps,
+    ScoredData,
+    predictions,
+    scored_data,
+    scored_splits,
+)
 from cbmtune.tuning.stats.bootstrap import Estimate, draw_counts, resampled
 from cbmtune.tuning.stats.diagnostic_rates import called_rates, sensitivity_at
 
@@ -47,11 +53,19 @@ class Evaluation(Scores):
     """The concepts that vary among these subjects."""
     by: dict[str, dict[str, Scores]]
     """For each value of a kept column; "" stands for a missing one."""
+    unmatched: list[str]
+    """A sentence on each class, concept or value that the model and the data do not share."""
     seen: int
-    """Subjects with a view that the model was trained on."""
+    """The split's subjects with a view that the model was trained on, or a near copy of one."""
+    seen_left_out: bool
+    """Whether the scores are without those subjects."""
     same_group: int | None
     """Other subjects of a training subject's group. None if the training data is not at hand."""
+    unlike: int
+    """The subjects that are scored, though `predict` would refuse their masks or views."""
     impurity: float | None
+    others: dict[str, "Evaluation"] = field(default_factory=dict)
+    """The scores of each further sealed split."""
 
 
 def evaluate(
@@ -64,44 +78,62 @@ def evaluate(
     hard: bool = False,
     impurity: bool = False,
     trust: bool = False,
+    names: NameMaps | None = None,
     **shift: Any,
 ) -> Evaluation:
-    """Score a model on a split: by default the test split, or all subjects if there is none.
+    """Score a model on a split: by default on each sealed one, or on all subjects if none is.
 
     `by` names kept columns, each value of which is also scored apart. `hard` rounds the predicted
-    concepts before the target head reads them, and `impurity` adds the oracle impurity score. Other
-    keywords shift the data, as in `corruption="fog"`.
+    concepts before the target head reads them, and `impurity` adds the oracle impurity score.
+    `names` maps the data's "classes", "concepts" and "values" onto the model's, as in
+    `{"values": {"Shape": {"ovoid": "oval"}}}`. Other keywords shift the data, as in
+    `corruption="fog"`.
     """
     validate(Aim, {"rate": "specificity", "value": specificity}, "--specificity")
-    how, model = validate(Shift, shift, "evaluate"), loaded(model, trust)
-    dataset, card = labelled_data(model, data, split, how), model.card
-    columns = dict(_column(dataset, name) for name in ([by] if isinstance(by, str) else by))
-    panel = look(model, dataset)
-    prediction = predict_subjects(model, dataset, panel, None)
-    if hard:
-        rounded = np.where(continuous_columns(dataset.schema), np.nan, prediction.concepts > 0.5)
-        prediction = Prediction(panel.predict(rounded).classes, prediction.concepts)
+    how, model = validate(Shift, shift, "evaluate"), Model.open(model, trust)
+    if not model.card.config.recipe.competes:  # It has no concepts to round or to score.
+        hard = impurity = False
+    splits = [
+        scored_data(model, own, names, bool(split), how) for own in scored_splits(data, split)
+    ]
+    by = [by] if isinstance(by, str) else by
+    first, *others = (_evaluate(model, own, by, specificity, hard, impurity) for own in splits)
+    return replace(first, others={own.split: own for own in others})
+
+
+def _evaluate(
+    model: Model,
+    data: ScoredData,
+    by: Sequence[str],
+    specificity: float,
+    hard: bool,
+    impurity: bool,
+) -> Evaluation:
+    dataset, card = data.dataset, model.card
+    columns = dict(_column(dataset, name) for name in by)
+    prediction = predictions(model, dataset, hard=hard)
 
     def scores(chosen: Array) -> Scores:
         own = Prediction(prediction.classes[chosen], prediction.concepts[chosen])
         return _scores(card, dataset, np.flatnonzero(chosen), own, specificity)
 
-    competes = card.config.recipe.competes
-    seen = _seen(model, dataset)
     return Evaluation(
         **vars(scores(np.ones(len(dataset), bool))),
         split=dataset.split,
         calibrated=bool(card.decision.calibration),
         threshold=card.decision.threshold,
         specificity=specificity,
-        concepts=dict(_by_concept(dataset, prediction)) if competes else {},
+        concepts=dict(_by_concept(dataset, prediction)) if card.config.recipe.competes else {},
         by={
             name: {value: scores(values == value) for value in natsorted(set(values.tolist()))}
             for name, values in columns.items()
         },
-        seen=int(seen.sum()),
-        same_group=_same_group(model, dataset, seen),
-        impurity=_impurity(dataset, prediction) if impurity and competes else None,
+        unmatched=data.unmatched,
+        seen=len(data.seen),
+        seen_left_out=data.seen_left_out,
+        same_group=_same_group(model, data),
+        unlike=data.unlike,
+        impurity=_impurity(dataset, prediction) if impurity else None,
     )
 
 
@@ -170,20 +202,18 @@ def _impurity(dataset: Dataset, prediction: Prediction) -> float | None:
     return oracle_impurity(prediction.concepts[:, columns], scorer.truth[columns].T, dataset.groups)
 
 
-def _seen(model: Model, dataset: Dataset) -> Array:
-    """[n] whether the model was trained on one of the subject's views."""
-    views = np.isin(short_hashes(dataset.view_hashes), model.seen)
-    return np.logical_or.reduceat(views, dataset.offsets[:-1])
-
-
-def _same_group(model: Model, dataset: Dataset, seen: Array) -> int | None:
+def _same_group(model: Model, data: ScoredData) -> int | None:
     """A model holds no patient's name, not even hashed, so they are read from its training data."""
     uri = model.card.data.uri
-    if uri.startswith("s3://") and not dataset.uri.startswith("s3://"):
+    if uri.startswith("s3://") and not data.dataset.uri.startswith("s3://"):
         return None  # Local work opens no connection.
     try:
         training = open_dataset(uri, "all")
     except UserError:
         return None
-    trained = {*training.groups[_seen(model, training)], *dataset.groups[seen]}
-    return int(np.isin(dataset.groups[~seen], list(trained)).sum()) if trained else None
+    trained = model.has_seen(training)
+    if not trained.any() and not len(data.seen):
+        return None
+    groups = np.concatenate([training.groups[trained], data.seen.groups])
+    new = ~np.isin(data.dataset.ids, data.seen.ids)
+    return int(np.isin(data.dataset.groups[new], groups).sum())

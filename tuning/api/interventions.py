@@ -1,6 +1,7 @@
 """`interventions`: how the answer changes as concepts are corrected, for a run or for a model."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +10,36 @@ from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
 from cbmtune.cbm.interventions import policies as policy
 from cbmtune.cbm.interventions.bottleneck import Ensemble
 from cbmtune.cbm.plugins import require_consent
+from cbmtune.cbm.saved.inputs import from_dataset
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import default_device
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.tuning.api.predict import labelled_data, loaded, look
+from cbmtune.datasets.shifts.shift import Shift
+from cbmtune.tuning.api.site_data import (
+    NameMaps,
+    require_concepts,
+    scored_data,
+    scored_splits,
+    with_progress,
+)
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.state.summary import Curve, Curves, FiledCurves, best
 from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 
 _RANDOM_ORDERS = 10
+
+
+@dataclass(frozen=True)
+class ModelCurves(Curves):
+    """A saved model's curves, with what `Evaluation` says of the subjects."""
+
+    split: str
+    subjects: int
+    unmatched: list[str]
+    seen: int
+    seen_left_out: bool
 
 
 def interventions(
@@ -31,30 +51,42 @@ def interventions(
     error: float = 0.0,
     mix: tuple[float, float, float] = (1.0, 1.0, 1.0),
     trust: bool = False,
+    names: NameMaps | None = None,
 ) -> Curves:
     """Curves of a run's winner on its out-of-fold subjects, or of a model on `data`.
 
     `error` is how often the supervisor is wrong. `mix` weighs CUS, CWS and SCS when combined.
+    `names` maps the data's classes, concepts and values onto the model's, as in `evaluate`.
     """
     if metric not in METRICS:
         raise UserError(f"There is no metric '{metric}'. {nearest(metric, METRICS)}")
     if not 0 <= error <= 1:
         raise UserError(f"The supervisor's error rate is {error}. Give one from 0 to 1.")
     if data is None:
+        if split or names or isinstance(source, Model):
+            raise UserError("A model, --split and the --map options need a data set. Give --data.")
         run = read_run(str(source))
         origin = CrossValidatedModel.of(run, best(str(source)).id, dataset := run.dataset())
         config = origin.result.config
         require_consent([config.model, run.pretrained(config).architecture], trust, str(source))
         folds = _out_of_fold(origin, FeatureCache(dataset, run.precision, default_device()))
-    else:
-        model = loaded(source, trust)
-        if not model.card.config.recipe.competes:
-            raise UserError(
-                f"{model.card.config.model} predicts no concepts that could be corrected."
-            )
-        dataset = labelled_data(model, data, split)
-        folds = [(look(model, dataset, mc_dropout=True), np.arange(len(dataset)))]
-    return _curves(dataset, folds, metric, error, mix)
+        return _curves(dataset, folds, metric, error, mix)
+    model = Model.open(source, trust)
+    if not model.card.config.recipe.competes:
+        raise UserError(f"{model.card.config.model} predicts no concepts that could be corrected.")
+    own = scored_data(model, scored_splits(data, split)[0], names, bool(split), Shift())
+    dataset = own.dataset
+    require_concepts(dataset, own.unmatched)
+    subjects = with_progress(from_dataset(model.card, dataset), len(dataset))
+    folds = [(model.encode_subjects(subjects, mc_dropout=True), np.arange(len(dataset)))]
+    return ModelCurves(
+        **vars(_curves(dataset, folds, metric, error, mix)),
+        split=dataset.split,
+        subjects=len(dataset),
+        unmatched=own.unmatched,
+        seen=len(own.seen),
+        seen_left_out=own.seen_left_out,
+    )
 
 
 def store_curves(origin: CrossValidatedModel, inputs: FeatureCache) -> None:

@@ -9,6 +9,7 @@ from cbmtune.tuning.outputs.text import score_text, text_table
 
 if TYPE_CHECKING:
     from cbmtune.tuning.api.evaluate import Evaluation, Scores
+    from cbmtune.tuning.api.interventions import ModelCurves
     from cbmtune.tuning.api.predict import Answer
     from cbmtune.tuning.state.summary import Curves
     from cbmtune.tuning.stats.bootstrap import Estimate
@@ -53,6 +54,8 @@ def _reason(answer: "Answer") -> str:
 
 
 def describe_curves(curves: "Curves") -> str:
+    from cbmtune.tuning.api.interventions import ModelCurves
+
     orders = curves.orders
     rows = [
         [str(count), *(score_text(c.scores[at]) for c in orders.values())]
@@ -64,8 +67,12 @@ def describe_curves(curves: "Curves") -> str:
         [name, *(f"{kind[name][-1]:g}" for kind in (last.corrected, last.spoiled, last.unchanged))]
         for name in last.corrected
     ]
+    about = []
+    if isinstance(curves, ModelCurves):
+        about = [f"{curves.subjects} subjects of the split '{curves.split}'.", *_caveats(curves)]
     return _paragraphs(
         [
+            *about,
             f"{curves.metric} by the number of concepts corrected, in each order:",
             text_table([["concepts", *orders], *rows, areas]),
             "Labels with every concept corrected:",
@@ -84,6 +91,7 @@ def describe_evaluation(evaluation: "Evaluation") -> str:
     rates = {name: _rates(own, at) for name, own in evaluation.rates.items()}
     parts = [
         f"{evaluation.subjects} subjects of the split '{evaluation.split}'. {rule}",
+        *_caveats(evaluation),
         text_table([["metric", "score (95% interval)"], *scores]),
         _grid("class", rates),
     ]
@@ -93,14 +101,28 @@ def describe_evaluation(evaluation: "Evaluation") -> str:
         parts.append(_grid(column, {_part(v, own): _main(own) for v, own in values.items()}))
     if evaluation.impurity is not None:
         parts.append(f"Oracle impurity score: {evaluation.impurity:.3f} (0 is best)")
-    return _paragraphs([*parts, *_overlaps(evaluation)])
+    own = _paragraphs([*parts, *_remarks(evaluation)])
+    return "\n\n".join([own, *map(describe_evaluation, evaluation.others.values())])
 
 
-def _overlaps(evaluation: "Evaluation") -> Iterator[str]:
-    if evaluation.seen:
+def _caveats(found: "Evaluation | ModelCurves") -> Iterator[str]:
+    """What a reader must know before the scores."""
+    if found.seen and found.seen_left_out:
+        yield f"{found.seen} more are left out, because the model was trained on their images."
+    elif found.seen:
         yield (
-            f"The model was trained on images of {evaluation.seen} of these subjects, "
+            f"The model was trained on images of {found.seen} of these subjects, "
             "so these scores are too good."
+        )
+    if found.unmatched:
+        yield "\n- ".join(["What did not match the model:", *found.unmatched])
+
+
+def _remarks(evaluation: "Evaluation") -> Iterator[str]:
+    if evaluation.unlike:
+        yield (
+            f"{evaluation.unlike} subjects have masks or views unlike the training data's. "
+            "They are scored here, and `predict` gives them no answer."
         )
     if evaluation.same_group is None:
         yield "The training data is not at hand, so groups were not compared with its own."

@@ -1,6 +1,11 @@
 """The commands `train`, `predict` and `evaluate`."""
 
+import re
 import shlex
+from collections.abc import Callable, Iterator
+from functools import wraps
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,7 +14,53 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.cli.runs import choice_options
 
 _TRUST = click.option("--trust", is_flag=True, help="Let it import the user's code that it names.")
-_SPLIT = click.option("--split", help="Default: the test split, or all subjects if there is none.")
+_SPLIT = click.option("--split", help="Default: the sealed splits, or all subjects if none is.")
+_MAPS = {
+    "class": ("DATA=MODEL", "Match a class of the data with one of the model's."),
+    "concept": ("DATA=MODEL", "Match a concept of the data with one of the model's."),
+    "value": ("CONCEPT:DATA=MODEL", "Match a value of a concept with one of the model's."),
+}
+_PREDICT_OPTIONS = {
+    "one subject's images": {"mask", "as_json"},
+    "a folder or a table": {"out", "images", "mask", "id", "label", "keep", "sheet"},
+    "--data": {"out", "data", "split", "names"},
+}
+
+
+def _map_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --map-class, --map-concept and --map-value, and passes them on as `names`."""
+
+    @wraps(command)
+    def run(**options: Any) -> None:
+        classes, concepts, values = (
+            _pairs(options.pop(f"map_{n}"), f"--map-{n}", _MAPS[n][0]) for n in _MAPS
+        )
+        by_concept: dict[str, dict[str, str]] = {}
+        for both, new in values.items():
+            concept, _, old = both.rpartition(":")
+            if not concept:
+                raise UserError(
+                    f"--map-value '{both}={new}' names no concept. Write CONCEPT:{both}={new}"
+                )
+            by_concept.setdefault(concept, {})[old] = new
+        names = {"classes": classes, "concepts": concepts, "values": by_concept}
+        command(names={kind: pairs for kind, pairs in names.items() if pairs}, **options)
+
+    for name, (form, text) in reversed(_MAPS.items()):
+        click.option(f"--map-{name}", multiple=True, metavar=form, help=text)(run)
+    return run
+
+
+def _pairs(words: tuple[str, ...], option: str, form: str) -> dict[str, str]:
+    """Words split at their first equals sign. That of `<=` or `>=` belongs to a value."""
+    pairs: dict[str, str] = {}
+    for word in words:
+        name, *value = re.split("(?<![<>])=", word, maxsplit=1)
+        if not value:
+            raise UserError(f"{option} is '{word}'. Write {form}.")
+        if pairs.setdefault(name, value[0]) != value[0]:
+            raise UserError(f"{option} gives '{name}' two values. Keep one.")
+    return pairs
 
 
 @click.command()
@@ -41,7 +92,7 @@ def train_command(words: tuple[str, ...], **options: Any) -> None:
     from cbmtune.cbm.saved.model import CARD_TEXT
 
     place = resolve_output(options["out"])
-    mask = " --mask MASK" if card.preparation.cut or card.config.silhouette else ""
+    mask = " --mask MASK" if card.needs_masks else ""
     click.echo("\n".join(decision_text(card)))
     click.echo(f"The model is in {place}, and {CARD_TEXT} there describes it.")
     click.echo(f"Next: cbm-tune predict {shlex.quote(place)} IMAGE...{mask}")
@@ -49,46 +100,94 @@ def train_command(words: tuple[str, ...], **options: Any) -> None:
 
 @click.command()
 @click.argument("model")
-@click.argument("images", nargs=-1, metavar="[IMAGE]...")
+@click.argument("paths", nargs=-1, metavar="[IMAGE... | FOLDER | TABLE]")
 @click.option("--set", "known", multiple=True, metavar="CONCEPT=VALUE", help="Correct a concept.")
-@click.option("--mask", "masks", multiple=True, help="Each image's mask, if the model needs them.")
-@click.option("--json", "as_json", is_flag=True, help="Print the answer as JSON.")
-@click.option("--data", help="Predict for every subject of this data set.")
-@click.option("--split", default="all", show_default=True, help="Which split of --data.")
-@click.option("--out", metavar="FILE.csv", help="Where the rows for --data go.")
+@click.option("--mask", multiple=True, help="Each image's mask; for a folder or table, a pattern.")
+@click.option("--json", "as_json", is_flag=True, help="Print one subject's answer as JSON.")
+@click.option("--out", metavar="FILE.csv", help="Write a row for each subject here.")
+@click.option(
+    "--images", multiple=True, metavar="PATTERN", help="A subject's files: '{case}_*.png'."
+)
+@click.option("--id", metavar="COL", help="The table's column that names each subject.")
+@click.option(
+    "--label", metavar="COL", help="The table's column with the true class, if it has one."
+)
+@click.option("--keep", multiple=True, metavar="COLS", help="Columns of the table to copy.")
+@click.option("--sheet", help="The table's sheet.")
+@click.option("--data", help="Predict for every subject of this imported data set.")
+@click.option("--split", help="Only this split of --data.")
+@_map_options
 @_TRUST
 def predict_command(
-    model: str,
-    images: tuple[str, ...],
-    known: tuple[str, ...],
-    masks: tuple[str, ...],
-    as_json: bool,
-    data: str | None,
-    split: str,
-    out: str | None,
-    trust: bool,
+    model: str, paths: tuple[str, ...], known: tuple[str, ...], trust: bool, **options: Any
 ) -> None:
-    """Predict for one subject's views, or for a whole data set."""
-    if bool(images) == bool(data) or bool(data) != bool(out):
-        raise UserError("Give one subject's images, or else both --data DATA and --out FILE.csv.")
-    if wrong := next((word for word in known if "=" not in word), None):
-        raise UserError(f"--set is '{wrong}'. Write CONCEPT=VALUE.")
-    corrections = {name: value for name, _, value in (word.partition("=") for word in known)}
+    """Predict for one subject's images, or for each subject of a folder, table or data set."""
+    corrections, data, out = (
+        _pairs(known, "--set", "CONCEPT=VALUE"),
+        options["data"],
+        options["out"],
+    )
+    many = bool(data) or (len(paths) == 1 and Path(paths[0]).is_dir())
+    if bool(paths) == bool(data) or (many and not out) or (out and len(paths) > 1):
+        raise UserError(
+            "Give one subject's images. For many subjects, give one FOLDER, one TABLE or "
+            "--data DATA, with --out FILE.csv."
+        )
+    use = "--data" if data else "a folder or a table" if out else "one subject's images"
+    given = {name for name, value in options.items() if value}
+    if idle := sorted(given - _PREDICT_OPTIONS[use]):
+        option = {"names": "map-...", "as_json": "json"}.get(idle[0], idle[0])
+        raise UserError(f"--{option} has no effect with {use}. Leave it out.")
+    if out and len(options["mask"]) > 1:
+        raise UserError("--mask is given twice. Give one pattern, which may have a * in it.")
 
+    from cbmtune.cbm.saved.model import Model
+    from cbmtune.tuning.api.predict import predict
+    from cbmtune.tuning.api.predict_many import data_rows, file_rows
+    from cbmtune.tuning.cli.display import describe_answer
+
+    loaded = Model.load(model, trust)
+    if data:
+        _write(
+            data_rows(loaded, data, options["split"] or "all", corrections, options["names"]), out
+        )
+    elif out:
+        own = {name: options[name] for name in ("images", "id", "label", "sheet")}
+        own["mask"] = next(iter(options["mask"]), None)
+        own["keep"] = [name.strip() for names in options["keep"] for name in names.split(",")]
+        _write(file_rows(loaded, paths[0], corrections, **own), out, paths[0])
+    elif loaded.card.config.recipe.oracle and not corrections:
+        raise UserError(f"{model} reads recorded concepts and no image. Give them with --set.")
+    else:
+        answer = predict(loaded, paths, corrections, options["mask"])
+        click.echo(_json(answer) if options["as_json"] else describe_answer(answer))
+
+
+def _write(rows: Iterator[dict[str, object]], out: str, source: str = "") -> None:
     from cbmtune.cbm.tables import to_csv
     from cbmtune.cluster.storage.paths import resolve_output
     from cbmtune.cluster.storage.uris import open_file
-    from cbmtune.tuning.api.predict import predict, predict_data
-    from cbmtune.tuning.cli.display import describe_answer
+    from cbmtune.datasets.words import printable
 
-    if data and out:
-        folder, name = open_file(resolve_output(out))
-        rows = predict_data(model, data, split, corrections, trust)
-        folder.write(name, to_csv(rows, list(rows[0])))
-        click.echo(f"Predictions for {len(rows)} subjects are in {folder}/{name}")
-    else:
-        answer = predict(model, images, corrections, masks, trust)
-        click.echo(_json(answer) if as_json else describe_answer(answer))
+    place = resolve_output(out)
+    if Path(place).resolve() == Path(source).resolve():
+        raise UserError(f"--out would replace the table {source}. Choose another file.")
+    if Path(place).is_dir():
+        raise UserError(f"--out is the folder {out}. Name a file, such as predictions.csv.")
+    folder, name = open_file(place)
+    problems = []
+
+    def noted(row: dict[str, object]) -> dict[str, object]:
+        problems.append(row["problem"])
+        return row
+
+    first = next(rows)
+    folder.write(name, to_csv(map(noted, chain([first], rows)), list(first)))
+    faults = list(filter(None, problems))
+    click.echo(f"Predictions for {len(problems) - len(faults)} subjects are in {folder}/{name}")
+    if faults:
+        told = f"{len(faults)} more have none, and the column `problem` says why. {faults[0]}"
+        click.echo(printable(told), err=True)
 
 
 @click.command()
@@ -101,6 +200,7 @@ def predict_command(
 @click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
 @click.option("--hard", is_flag=True, help="Round the predicted concepts to 0 or 1.")
 @click.option("--impurity", is_flag=True, help="Add the oracle impurity score.")
+@_map_options
 @_TRUST
 def evaluate_command(model: str, words: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Score a model on subjects that it has not seen.
@@ -129,6 +229,7 @@ def evaluate_command(model: str, words: tuple[str, ...], as_json: bool, **option
 @click.option("--error", default=0.0, help="How often the supervisor is wrong.")
 @click.option("--mix", nargs=3, default=(1.0, 1.0, 1.0), help="Weights of CUS, CWS and SCS.")
 @click.option("--json", "as_json", is_flag=True, help="Print every count, by class, as JSON.")
+@_map_options
 @_TRUST
 def interventions_command(source: str, as_json: bool, **options: Any) -> None:
     """Show how the score changes as concepts are corrected, in several orders."""

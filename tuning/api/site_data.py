@@ -1,0 +1,148 @@
+"""An imported data set in a model's terms, for `evaluate`, `interventions` and `predict`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.scoring import Prediction
+from cbmtune.cbm.saved import inputs
+from cbmtune.cbm.saved.alignment import Names, align_concepts, match_classes
+from cbmtune.cbm.saved.model import Model
+from cbmtune.cluster.documents import validate
+from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.dataset import Dataset, open_dataset
+from cbmtune.datasets.format.manifest import digest
+from cbmtune.datasets.shifts.shift import Shift, shifted
+from cbmtune.tuning.outputs.progress import progress
+
+NameMaps = Mapping[str, Mapping[str, Any]]
+"""`Names` as plain dictionaries."""
+T = TypeVar("T")
+
+SUBJECTS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class ScoredData:
+    """The subjects to score a model on, with the model's classes and concept columns."""
+
+    dataset: Dataset
+    unmatched: list[str]
+    """A sentence on each class, concept or value that the model and the data do not share."""
+    seen: Dataset
+    """The split's subjects with a view that the model was trained on."""
+    seen_left_out: bool
+    unlike: int
+    """The subjects that are scored, though `predict` would refuse their masks or views."""
+
+
+def scored_splits(data: str | Path, split: str | None) -> list[Dataset]:
+    """The named split. By default each sealed one, `test` first, or all subjects if none is."""
+    dataset = open_dataset(str(data), split or "all")
+    sealed = [] if split else sorted(_sealed(dataset), key=lambda name: name != "test")
+    return [open_dataset(str(data), name) for name in sealed] or [dataset]
+
+
+def scored_data(
+    model: Model, dataset: Dataset, names: NameMaps | None, asked: bool, shift: Shift
+) -> ScoredData:
+    """Subjects that the model was trained on are left out, unless there are no others.
+
+    They also stay in a development split that was `asked` for by name.
+    """
+    faults = inputs.check_dataset(model.card, dataset)
+    unlike = set(dataset.ids[list(map(bool, faults))].tolist())
+    dataset, notes = _in_classes_of(model, dataset, parse_names(names))
+    seen = model.has_seen(dataset)
+    trained_on = dataset.where(seen)
+    leave_out = bool(seen.any() and not seen.all()) and (
+        not asked or dataset.split in _sealed(dataset)
+    )
+    dataset = shifted(_part(dataset, ~seen) if leave_out else dataset, shift)
+    dataset, more = in_concepts_of(model, dataset, parse_names(names))
+    unlike &= set(dataset.ids.tolist())
+    return ScoredData(dataset, notes + more, trained_on, leave_out, len(unlike))
+
+
+def _sealed(dataset: Dataset) -> list[str]:
+    return [name for name in dataset.split_names if "test" in name]
+
+
+def parse_names(names: NameMaps | None) -> Names:
+    return validate(Names, names or {}, "names")
+
+
+def in_concepts_of(model: Model, dataset: Dataset, names: Names) -> tuple[Dataset, list[str]]:
+    card = model.card
+    dataset, notes = align_concepts(dataset, card.meaning, card.scales[0].spread, names)
+    if card.config.recipe.oracle:
+        require_concepts(dataset, notes)
+    return dataset, notes if card.config.recipe.has_concepts else []
+
+
+def require_concepts(dataset: Dataset, notes: list[str]) -> None:
+    if np.isnan(dataset.concepts).all():
+        fault = f"{dataset.uri} has no value for any of the model's concepts."
+        raise UserError("\n".join([fault, *notes]))
+
+
+def _in_classes_of(model: Model, dataset: Dataset, names: Names) -> tuple[Dataset, list[str]]:
+    """Subjects of a class that the model lacks are left out, unless it may only be misnamed."""
+    ours, theirs = model.card.meaning.classes, dataset.schema.classes
+    places = match_classes(theirs, ours, names)
+    labels = places[dataset.labels]
+    unknown = {theirs[at]: int((dataset.labels == at).sum()) for at in np.flatnonzero(places < 0)}
+    spare = [name for at, name in enumerate(ours) if at not in places]
+    unmapped = len(unknown) > list(names.classes.values()).count("")
+    if (unmapped and spare) or (labels < 0).all():
+        raise UserError(
+            f"{dataset.uri} has the classes {', '.join(unknown)}, which the model lacks, and the "
+            f"model has {', '.join(spare or ours)}. Match them with --map-class DATA=MODEL, or "
+            "leave one out with --map-class DATA="
+        )
+    listed = ", ".join(f"'{name}' ({count:,})" for name, count in unknown.items() if count)
+    note = f"Subjects of classes that the model lacks are left out: {listed}. See --map-class."
+    schema = dataset.schema.model_copy(update={"classes": ours})
+    relabelled = replace(dataset, schema=schema, labels=labels)
+    # A shift that paints by class caches its pixels under the fingerprint.
+    if theirs != ours or names.classes:
+        relabelled = replace(relabelled, fingerprint=digest(dataset.fingerprint, places.tolist()))
+    return (_part(relabelled, labels >= 0), [note]) if listed else (relabelled, [])
+
+
+def _part(dataset: Dataset, chosen: Array) -> Dataset:
+    fingerprint = digest(dataset.fingerprint, np.flatnonzero(~chosen).tolist())
+    return replace(dataset.where(chosen), fingerprint=fingerprint)
+
+
+def with_progress(subjects: Iterable[T], total: int) -> Iterator[T]:
+    with progress("subjects") as update:
+        for done, subject in enumerate(subjects):
+            update(done, total)
+            yield subject
+
+
+def predictions(
+    model: Model, dataset: Dataset, known: Array | None = None, hard: bool = False
+) -> Prediction:
+    """For every subject, a part at a time, so that only the answers need be in memory.
+
+    The model that reads true concepts takes them from the data, where they are not `known`.
+    """
+    subjects = with_progress(inputs.from_dataset(model.card, dataset), len(dataset))
+    classes, concepts = [], []
+    for start in range(0, len(dataset), SUBJECTS_AT_ONCE):
+        ensemble, given = model.encode_subjects(islice(subjects, SUBJECTS_AT_ONCE)), known
+        if model.card.config.recipe.oracle:
+            truth = dataset.concepts[start : start + SUBJECTS_AT_ONCE]
+            given = truth if known is None else np.where(np.isnan(known), truth, known)
+        part = ensemble.predict_hard() if hard else ensemble.predict(given)
+        classes.append(part.classes)
+        concepts.append(part.concepts)
+    next(subjects, None)  # Its end closes the progress bar.
+    return Prediction(np.concatenate(classes), np.concatenate(concepts))
