@@ -116,6 +116,8 @@ class Metric:
     sign: int = 1
     """-1 where lower is better."""
     ceiling: float = 1.0
+    averages_classes: bool = True
+    """Whether a rare class counts as much as a common one. If not, every subject counts alike."""
 
     def __call__(self, labels: Array, probabilities: Array) -> Measured:
         """Score `probabilities` [..., n, C] against `labels` [n]."""
@@ -125,8 +127,8 @@ class Metric:
 METRICS = {
     "auroc": Metric(_auroc),
     "aupr": Metric(_aupr),
-    "accuracy": Metric(_accuracy),
+    "accuracy": Metric(_accuracy, averages_classes=False),
     "balanced_accuracy": Metric(_balanced_accuracy),
     "macro_f1": Metric(_macro_f1),
-    "log_loss": Metric(_log_loss, sign=-1, ceiling=np.inf),
+    "log_loss": Metric(_log_loss, sign=-1, ceiling=np.inf, averages_classes=False),
 }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import METRICS, NOT_COMPUTED, Answers, Array, Measured
+from cbmtune.cbm.evaluation.pooling import Sketch
 from cbmtune.cbm.evaluation.ranking import Ranking
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.schema import Schema
@@ -13,11 +14,9 @@ from cbmtune.datasets.schema import Schema
 CONCEPT_AUROC, INTERVENTION_AREA = "concept_auroc", "intervention_area"
 GOALS = METRICS | {INTERVENTION_AREA: METRICS["auroc"]}
 """What a sweep can optimise, each with the metric whose direction and range it has."""
-SCORES = (
-    *METRICS,
-    *(CONCEPT_AUROC, "concept_aupr", "concept_accuracy", "concept_f1", INTERVENTION_AREA),
-    *(f"intervened_{name}" for name in METRICS),
-)
+CONCEPT_METRICS = {f"concept_{name}": METRICS[name] for name in ("auroc", "aupr", "accuracy")}
+CONCEPT_METRICS["concept_f1"] = METRICS["macro_f1"]
+SCORES = (*METRICS, *CONCEPT_METRICS, INTERVENTION_AREA, *(f"intervened_{n}" for n in METRICS))
 
 
 def sign_of(score: str) -> int:
@@ -44,12 +43,16 @@ def continuous_columns(schema: Schema) -> Array:
 class Scorer:
     """Scores the subjects of one fold at a time.
 
-    A mean over concepts takes the columns that have both values in every fold, and averages first
-    within a categorical concept. A continuous concept counts by its AUROC for "above the median".
+    A mean over concepts averages first within a categorical concept. A continuous concept counts by
+    its AUROC for "above the median".
+
+    `measure` takes the `columns` that have both values in every fold. The `sparse` ones go into a
+    `sketch`, to be scored over the pooled folds. The rest cannot be scored, because a value is
+    missing, or lies in a single fold whose model never saw it.
     """
 
-    def __init__(self, dataset: Dataset, folds: Sequence[Array]) -> None:
-        self.labels = dataset.labels
+    def __init__(self, dataset: Dataset, folds: Sequence[Array], pools: bool = True) -> None:
+        self.labels, self.classes = dataset.labels, len(dataset.schema.classes)
         self.subjects = list(folds)
         self.cuts = np.full((len(dataset.schema.columns), 1), 0.5)
         self.truth = dataset.concepts.T.copy()
@@ -58,20 +61,30 @@ class Scorer:
             if known.any():
                 self.cuts[column] = np.median(values[known])
                 values[known] = values[known] > self.cuts[column]
-        usable = np.all(
-            [(self.truth[:, part] == value).any(1) for part in self.subjects for value in (0, 1)], 0
-        )
+        sides = np.stack([self.truth == 0, self.truth == 1])
+        by_fold = np.array([sides[..., part].sum(-1) for part in self.subjects])
+        in_all = sides[..., np.unique(np.concatenate(self.subjects))].sum(-1)
+        dense = (by_fold > 0).all((0, 1))
+        usable = dense | pools & ((by_fold > 0) & (by_fold < in_all)).any(0).all(0)
         weights = np.zeros(len(usable))
         for columns in dataset.schema.slices:
             weights[columns] = usable[columns] / max(1, usable[columns].sum())
-        self.columns = np.flatnonzero(usable)
+        self.columns, self.sparse = np.flatnonzero(dense), np.flatnonzero(usable & ~dense)
+        self.unscored = np.flatnonzero(~usable)
+        self.weights = weights[dense] / weights[dense].sum()
+        self._sparse_weights = weights[self.sparse] / weights.sum()
         self.categorical = [own for own in dataset.schema.slices if own.stop - own.start > 1]
         self.binary = np.ones(len(usable), bool)
         for columns in self.categorical:
             self.binary[columns] = False
-        truths = (self.truth[np.ix_(self.columns, part)] for part in self.subjects)
-        self._flags = [(truth == 1, truth == 0) for truth in truths]
-        self.weights = weights[usable] / weights.sum() if usable.any() else weights[usable]
+        self.sides = [sides[:, self.columns].take(part, -1) for part in self.subjects]
+        """For each fold [2, columns, n], who lacks each concept and who has it."""
+
+    def sketch(self, fold: int, prediction: Prediction) -> Sketch | None:
+        if not len(self.sparse):
+            return None
+        truth = self.truth[np.ix_(self.sparse, self.subjects[fold])]
+        return Sketch.of(truth, prediction.concepts.T[self.sparse], self._sparse_weights)
 
     def measure(
         self,
@@ -93,7 +106,7 @@ class Scorer:
         return measured
 
     def _concepts(self, fold: int, said: Array, wanted: Container[str]) -> dict[str, Measured]:
-        present, absent = self._flags[fold]
+        absent, present = self.sides[fold]
         scores, weights = said[self.columns], self.weights
         ranking = Ranking(present, absent, scores)
         above = scores > self.cuts[self.columns]

@@ -2,10 +2,9 @@
 
 import io
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import version
 
 import numpy as np
@@ -14,17 +13,16 @@ import pyarrow.parquet as pq
 
 from cbmtune import __version__
 from cbmtune.cbm.config import SETTINGS
-from cbmtune.cbm.evaluation.metrics import Measured
-from cbmtune.cbm.evaluation.scoring import GOALS, SCORES
+from cbmtune.cbm.evaluation.scoring import SCORES, Scorer
 from cbmtune.cbm.registry import Value
 from cbmtune.cbm.tables import to_csv
 from cbmtune.cluster.documents import dump_yaml
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.outputs.comparisons import Comparator, front_of
+from cbmtune.tuning.outputs.corrected_scores import corrected, design_of, why_no_score
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import STATUSES, Leaderboard, TrialResult
-from cbmtune.tuning.state.ledger import Ledger, at_once
 from cbmtune.tuning.state.summary import (
     BEST,
     LEADERBOARD,
@@ -36,9 +34,7 @@ from cbmtune.tuning.state.summary import (
     Summary,
     read_summary,
 )
-from cbmtune.tuning.stats.bootstrap import Estimate, FoldScores, corrected_score, fold_counts
 
-_SHARES = ("objective", "metric")
 _COLUMNS = (
     *("rank", "id", "number", "row", "status", "folds", "variant", "objective"),
     *(f"{name}{suffix}" for name in SCORES for suffix in ("", "_sd")),
@@ -59,6 +55,13 @@ class Publisher:
         self.folds, self.started = self.run.read_folds(), started
         with suppress(UserError):
             self.started -= read_summary(self.run.store).seconds
+        scorer, columns = (
+            Scorer(dataset, self.folds, self.run.pools_concepts),
+            dataset.schema.columns,
+        )
+        self._pooled, self._unscored = (
+            tuple(columns[at] for at in own) for own in (scorer.sparse, scorer.unscored)
+        )
         self._rows: dict[str, tuple[TrialResult, dict[str, object]]] = {}
 
     def publish(self, state: State, planned: int, nested: Nested | None = None) -> None:
@@ -78,6 +81,8 @@ class Publisher:
             | {"planned": planned, "fits": len(leaderboard.fits), "folds": run.folds}
             | {"subjects": len(self.dataset)},
             nested=nested,
+            pooled_concepts=self._pooled,
+            unscored_concepts=self._unscored,
             left_out=self.dataset.left_out,
             data=run.spec.data,
             fingerprint=run.fingerprint,
@@ -108,13 +113,19 @@ class Publisher:
                 found["tied"] = comparator.tied()
             if ended:
                 store.write(PREDICTIONS, self._predictions(winner))
-                estimate = self._corrected()
-                found |= {"corrected": estimate.value, "interval": estimate.interval}
+                found |= self._corrected()
             else:  # It would be those of an earlier winner.
                 store.delete(PREDICTIONS)
             summary = summary.model_copy(update=found)
         store.write(SUMMARY, summary.model_dump_json(indent=2).encode())
         artifacts.tidy(leaderboard)
+
+    def _corrected(self) -> dict[str, object]:
+        design = design_of(self.run, self.dataset)
+        if why := why_no_score(design):
+            return {"no_score": why}
+        estimate = corrected(self.leaderboard, design)
+        return {"corrected": estimate.value, "interval": estimate.interval}
 
     def _row(self, standing: TrialResult) -> dict[str, object]:
         known, row = self._rows.get(standing.proposal.id, (None, {}))
@@ -150,36 +161,6 @@ class Publisher:
         columns |= {f"c_{n}": c for n, c in zip(dataset.schema.columns, concepts, strict=True)}
         pq.write_table(pa.table(columns), file := io.BytesIO())
         return file.getvalue()
-
-    def _corrected(self) -> Estimate:
-        spec = self.run.spec
-        return corrected_score(self._fold_scores(), GOALS[spec.metric].ceiling)
-
-    def _fold_scores(self) -> Iterator[FoldScores]:
-        """The candidates are the pairs of configuration and epoch that selection has looked at."""
-        ranked, run = self.leaderboard.ranked(), self.run
-        ended = [s for s in ranked if s.ranks or s.status == "pruned"]
-        for fold, counts in enumerate(fold_counts(self.dataset.groups, self.folds, run.spec.seed)):
-            parts = at_once(run.store, partial(self._candidates, fold, counts.shape[1]), ended)
-            values, shares = (
-                np.concatenate(each, 1) for each in list(zip(*parts, strict=True))[:2]
-            )
-            yield FoldScores(counts, Measured(values[0], shares[0]), Measured(values[1], shares[1]))
-
-    def _candidates(self, fold: int, subjects: int, standing: TrialResult) -> Measured:
-        """One configuration's objective and metric: values [2, epochs], and their contributions."""
-        epochs, metric = standing.candidates, self.run.spec.metric
-        fit = next((fit for fit in standing.fits if fit.fold == fold), None)
-        if fit is None:
-            return Measured(
-                np.full((2, len(epochs)), np.nan), np.zeros((2, len(epochs), subjects), "f4")
-            )
-        arrays = Ledger(self.run.store).arrays(fit.key, lambda name: name.startswith(_SHARES))
-        places = [fit.epochs.index(epoch) for epoch in epochs]
-        return Measured(
-            np.array([fit.objective, fit.scores[metric]])[:, places],
-            np.array([[arrays[f"{kind}.{epoch}"] for epoch in epochs] for kind in _SHARES]),
-        )
 
 
 @cache

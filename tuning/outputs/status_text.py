@@ -3,8 +3,9 @@
 import shlex
 
 from cbmtune.cbm.config import SETTINGS, VARIANT
-from cbmtune.tuning.outputs.text import counted, score_text, text_table
-from cbmtune.tuning.state.summary import Comparison, Results
+from cbmtune.datasets.words import printable
+from cbmtune.tuning.outputs.text import counted, score_text, some_names, text_table
+from cbmtune.tuning.state.summary import Comparison, Results, Summary
 
 _SETTINGS_SHOWN = 8
 _PAPER_COLUMNS = (
@@ -47,8 +48,11 @@ def describe_run(results: Results, top: int = 10) -> str:
             lines.append(f"The data cannot tell it from {others}.")
     if summary.corrected is not None and summary.interval is not None:
         lines.append(f"Corrected {metric}: {_estimate(summary.corrected, summary.interval)}")
+    if summary.no_score:
+        lines.append(f"{summary.no_score} Do not quote the fold mean.")
     if summary.nested:
         lines.append(f"Nested {metric}: {_estimate(summary.nested.score, summary.nested.interval)}")
+    lines += concept_notes(summary)
     if failed := next((row for row in results.leaderboard if row["cause"]), None):
         lines.append(f"Configuration {failed['id']} failed in {failed['cause']}")
     ended = summary.state in ("finished", "out of time")
@@ -56,6 +60,21 @@ def describe_run(results: Results, top: int = 10) -> str:
     if rows and summary.state != "running":
         lines.append(f"Next: cbm-tune train {shlex.quote(results.out)} --out model")
     return "\n".join(lines)
+
+
+def concept_notes(summary: Summary) -> list[str]:
+    """Sentences about the concepts that the folds cannot score one by one."""
+    notes = []
+    if names := summary.pooled_concepts:
+        notes.append(
+            f"These sparse concepts are scored over the pooled folds: {some_names(names)}."
+        )
+    if names := summary.unscored_concepts:
+        notes.append(
+            "These concepts have too few subjects with one of their values to be scored, and the "
+            f"winner is chosen without them: {some_names(names)}."
+        )
+    return [printable(note) for note in notes]
 
 
 def _estimate(value: float, interval: tuple[float, float]) -> str:

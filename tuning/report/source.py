@@ -20,6 +20,8 @@ from cbmtune.tuning.state.ledger import DamagedError
 from cbmtune.tuning.state.run import Run
 from cbmtune.tuning.state.summary import PREDICTIONS, FiledCurves, Summary
 
+_OF_THE_RUN = ("seconds", "pooled_concepts", "unscored_concepts")
+
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -61,7 +63,7 @@ class Source:
         if self.published.best_id == (self.winner and self.winner.proposal.id):
             return self.published
         facts = (name for name, field in Summary.model_fields.items() if field.is_required())
-        return Summary(**{name: getattr(self.published, name) for name in (*facts, "seconds")})
+        return Summary(**{name: getattr(self.published, name) for name in (*facts, *_OF_THE_RUN)})
 
     @cached_property
     def ranked(self) -> list[TrialResult]:

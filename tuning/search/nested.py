@@ -6,22 +6,17 @@ so all read the same cached features, and their tasks share the same actors.
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from cbmtune.cbm.config import Config
-from cbmtune.cbm.evaluation.metrics import Measured
-from cbmtune.cbm.evaluation.scoring import GOALS
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.folds import USUAL_FOLDS, Folds
+from cbmtune.tuning.outputs.corrected_scores import nested
 from cbmtune.tuning.search.scheduler import Search
 from cbmtune.tuning.search.tasks import Outcome, Task
 from cbmtune.tuning.state import artifacts
-from cbmtune.tuning.state.ledger import Ledger
 from cbmtune.tuning.state.run import Run
 from cbmtune.tuning.state.summary import Nested
-from cbmtune.tuning.stats.bootstrap import Estimate, fold_counts, resampled
 
 
 class NestedSearch(Search):
@@ -59,21 +54,11 @@ class NestedSearch(Search):
         self._start_refits()
 
     def result(self) -> Nested | None:
-        """The nested score, once every outer fold has one. Its interval resamples groups."""
-        winners = [self.refits[fold].leaderboard.leaders for fold in sorted(self.refits)]
-        if len(winners) < len(self.inner) or not all(winners):
+        """The nested score, once every outer fold has one, if the data can support it."""
+        refits = [self.refits[fold].leaderboard for fold in sorted(self.refits)]
+        if len(refits) < len(self.inner) or not all(refit.leaders for refit in refits):
             return None
-        spec, scores, rounds = self.run.spec, [], []
-        for fold, counts in enumerate(
-            fold_counts(self.dataset.groups, self.folds.validation, spec.seed)
-        ):
-            [winner], ledger = winners[fold], Ledger(self.refits[fold].run.store)
-            name = f"metric.{winner.epoch}"
-            influence = ledger.arrays(winner.keys[0], name.__eq__)[name]
-            scores += winner.scores(spec.metric).tolist()
-            rounds.append(resampled(Measured(np.array(scores[-1]), influence[None]), counts))
-        interval = Estimate.of(np.mean(rounds, 0), GOALS[spec.metric].ceiling).interval
-        return Nested(score=float(np.mean(scores)), interval=interval, folds=tuple(scores))
+        return nested(self.run, self.dataset, refits)
 
     def _subsearches(self) -> Iterator[Search]:
         yield from self.inner

@@ -112,7 +112,7 @@ class Pruner:
             for result in self.leaderboard.open.values()
             if result.fits and self._prunable(result) and in_training.isdisjoint(result.keys)
             if RACING.trails(
-                result.objectives(result.epoch),
+                result.objectives(result.epoch) + self._undecided(result),
                 leader.objectives(leader.epoch)[[fit.fold for fit in result.fits]],
             )
         ]
@@ -130,6 +130,11 @@ class Pruner:
             {e: tuple(self._reached[stage, e].values()) for e in HALVING.rungs(first.listed)},
             frozenset(each.proposal.id for each in halved if self._prunable(each)),
         )
+
+    def _undecided(self, result: TrialResult) -> float:
+        """What sparse concepts may yet add to the objective: only all folds together score them."""
+        weights = (sum(sketch.weights) for sketch in result.fits[0].sketches[:1])
+        return self.run.spec.concept_weight * sum(weights)
 
     def _halves(self, result: TrialResult, folds: int) -> bool:
         """Halving compares concept models with frozen encoders, on the mean of all folds."""

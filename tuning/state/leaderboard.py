@@ -12,6 +12,7 @@ import numpy as np
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal, Role
+from cbmtune.tuning.state.pooled_scores import with_pooled_concepts
 from cbmtune.tuning.state.run import Run
 
 Status = Literal["complete", "running", "pruned", "failed"]
@@ -155,6 +156,7 @@ class Leaderboard:
         entries = [self.fits[key] for key in (*concept_keys, *keys) if key in self.fits]
         cause = next((f"fold {fit.fold}: {fit.cause}" for fit in entries if fit.cause), "")
         fits = tuple(fit for fit in entries if fit.stage != "concepts" and not fit.cause)
+        fits = with_pooled_concepts(fits, self.run.spec.concept_weight)
         result = TrialResult(proposal, keys, concept_keys, self._listed(proposal), fits, cause)
         self.all[proposal.id] = result
         if result.status == "running":

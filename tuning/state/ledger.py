@@ -20,6 +20,7 @@ from pydantic import BaseModel, ConfigDict
 
 from cbmtune.cbm.config import Config, Stage, digest
 from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.pooling import Sketch
 from cbmtune.cluster.errors import StorageError
 from cbmtune.cluster.storage.uris import Store
 
@@ -63,8 +64,9 @@ class Fit(Record):
     """One stage of one configuration on one fold. Scores have an item for each of `epochs`.
 
     Its arrays, for each of those epochs E, are `metric.E` and `objective.E` (each validation
-    subject's influence on the score), and `classes.E` and `concepts.E` (its predictions) unless
-    they are wide. A concept stage has no arrays: its result is its weights.
+    subject's influence on the score), `by_class.E` (the metric of each of several classes), and
+    `classes.E` and `concepts.E` (its predictions) unless they are wide.
+    A concept stage has no arrays: its result is its weights.
     """
 
     key: str
@@ -75,6 +77,8 @@ class Fit(Record):
     epochs: tuple[int, ...] = ()
     objective: tuple[float, ...] = ()
     scores: dict[str, tuple[float, ...]] = {}
+    sketches: tuple[Sketch, ...] = ()
+    """Of the sparse concepts, which `objective` and `scores` leave out."""
     losses: tuple[float, ...] = ()
     """The training loss of every epoch that was run."""
     seconds: float = 0.0

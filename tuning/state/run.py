@@ -40,6 +40,9 @@ class Run(BaseModel):
     format: int = FORMAT.version
     engine: int = ENGINE
     """The version of the training code that the run began under. Its keys hash this one."""
+    pools_concepts: bool = True
+    """Whether sparse concepts are scored. A run that began without goes on without, so that its
+    configurations stay comparable."""
     spec: Spec
     defaults: dict[str, Any]
     finalists: list[dict[str, Value]] = []
@@ -198,5 +201,6 @@ def read_run(uri: str | Path) -> Run:
     if not isinstance(document.get("spec"), dict):
         raise FORMAT.damaged(store)
     document["spec"]["out"] = store.uri
+    document.setdefault("pools_concepts", False)
     document.setdefault("engine", _UNRECORDED_ENGINE)
     return validate(Run, document, f"{store.uri}/{RUN}")

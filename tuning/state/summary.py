@@ -62,6 +62,12 @@ class Summary(BaseModel):
     raw: float | None = None
     corrected: float | None = None
     interval: tuple[float, float] | None = None
+    no_score: str = ""
+    """Why a search that has ended has no corrected or nested score."""
+    pooled_concepts: tuple[str, ...] = ()
+    """Concept columns that some fold cannot score alone, and are scored over the pooled folds."""
+    unscored_concepts: tuple[str, ...] = ()
+    """Concept columns that cannot be scored, and are in no mean and not in the objective."""
     best: dict[str, Value] | None = None
     """The winner's settings."""
     best_id: str | None = None

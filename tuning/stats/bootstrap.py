@@ -1,89 +1,123 @@
 """The score corrected for selection: bootstrap bias correction (Tsamardinos et al. 2018).
 
-Each round resamples groups within every fold, picks the winner on the subjects that were drawn,
-and scores it on those that were not. A metric on a resample is its value plus the weighted sum of
-the subjects' influence values, so all rounds and candidates are one matrix product.
+Each round resamples the groups of all folds together, picks the winner on the subjects that were
+drawn, and scores it on those that were not. A metric on a resample is its value plus the weighted
+sum of the subjects' influence values, so all rounds and candidates are a few matrix products.
+
+Influence values are measured against their own fold, so a fold's lone positive has none. Each
+fold's difference from the fold mean is therefore shared out among the subjects who made it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import digamma
 
-from cbmtune.cbm.evaluation.metrics import Array, Measured
+from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured, Metric
+from cbmtune.tuning.stats.design import Design, membership
+from cbmtune.tuning.stats.intervals import Estimate, interval
+
+__all__ = ["Estimate"]
 
 ROUNDS = 1000
+FEWEST_GROUPS = 5
+"""With fewer effective groups than this, a sweep gives no corrected or nested score."""
+_MOST_BLOCKS = 2000
+_CROSS_VALIDATION = 1.5
+"""Times the standard error under fixed models. Each subject also trains the other folds' models,
+so a chance likeness of two subjects counts twice. On noise, that alone gives a factor of √2."""
 
 
-@dataclass(frozen=True)
-class FoldScores:
-    """One fold's n subjects under every candidate: values [A], contributions [A, n].
+class FoldScores(NamedTuple):
+    """One fold's n subjects under each of A candidates: values [A] and influence values [A, n].
 
     The values are NaN for a candidate that was stopped before this fold.
     """
 
-    counts: Array
-    """[ROUNDS, n] from `fold_counts`."""
-    objective: Measured
-    metric: Measured
+    objective: Array
+    objective_influence: Array
+    metric: Array
+    metric_influence: Array
+    by_class: Array
+    """[A, C] the metric in each column of the `Design`."""
 
 
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    interval: tuple[float, float]
+def _resample(groups: Array, seed: int) -> tuple[Array, Array]:
+    """Each subject's block [N], and how often each block is drawn in each round [ROUNDS, blocks].
 
-    @classmethod
-    def of(cls, rounds: Array, ceiling: float) -> "Estimate":
-        ends = np.percentile(rounds, [2.5, 97.5])
-        value, low, high = np.clip([rounds.mean(), *ends], 0, ceiling).tolist()
-        return cls(value, (low, high))
-
-
-def draw_counts(groups: Array, random: np.random.Generator) -> Array:
-    """[ROUNDS, n] how often each subject is drawn. A fold of one group resamples its subjects."""
-    group_of = np.unique(groups, return_inverse=True)[1]
-    if not group_of.any():
-        group_of = np.arange(len(groups))
-    count = group_of.max() + 1
-    counts = np.empty((ROUNDS, len(groups)), np.float32)
-    for row in counts:
-        row[:] = np.bincount(random.integers(count, size=count), minlength=count)[group_of]
-    return counts
+    A block is a group. Very many groups are dealt at random into fewer blocks, to bound the cost.
+    """
+    random, group_of = np.random.default_rng(seed), np.unique(groups, return_inverse=True)[1]
+    count = min(group_of.max() + 1, _MOST_BLOCKS)
+    drawn = random.integers(count, size=(ROUNDS, count)) + count * np.arange(ROUNDS)[:, None]
+    counts = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
+    return random.permutation(group_of.max() + 1)[group_of] % count, counts.astype(np.float32)
 
 
-def fold_counts(groups: Array, folds: Sequence[Array], seed: int) -> Iterator[Array]:
-    """Each fold's `draw_counts`. Folds that overlap must agree on which subjects were drawn."""
-    random = np.random.default_rng(seed)
-    if np.bincount(np.concatenate(folds)).max() == 1:
-        return (draw_counts(groups[subjects], random) for subjects in folds)
-    counts = draw_counts(groups, random)
-    return (counts[:, subjects] for subjects in folds)
-
-
-def resampled(measured: Measured, weights: Array) -> Array:
-    """[ROUNDS, A] the metric under each row of weights; a row of zeros leaves it as it is."""
-    scale = weights.shape[1] / np.maximum(weights.sum(1, keepdims=True), 1)
-    return np.asarray(measured.value + (weights * scale) @ measured.influence.T)
-
-
-def corrected_score(folds: Iterable[FoldScores], ceiling: float = 1.0) -> Estimate:
-    """Folds are read one at a time, so only one fold's contributions need be in memory.
+def corrected_score(
+    folds: Iterable[FoldScores], metric: Metric, design: Design, seed: int
+) -> Estimate:
+    """The mean over the rounds. With a single candidate, that is its fold mean.
 
     A candidate that racing stopped still competes on the folds that it has: leaving it out would
     hide the selection that stopped it. It is ranked by its paired gain over the round's best whole
     candidate. Where every candidate is whole, that is the plain rule.
     """
-    drawn, undrawn = [], []
-    for fold in folds:
-        left_out = (fold.counts == 0).astype(np.float32)
-        drawn.append(resampled(fold.objective, fold.counts))
-        undrawn.append(np.where(left_out.any(1)[:, None], resampled(fold.metric, left_out), np.nan))
+    block_of, counts = _resample(design.group_of, seed)
+    left_out = (counts == 0) / np.float32((counts == 0).mean())
+    scale = 1 / np.sqrt(np.float32(1 - design.leverage))
+    inside, outside = ((weights - weights.mean(0)) * scale for weights in (counts, left_out))
+    drawn, undrawn, by_class = [], [], []
+    blocks = [membership(block_of[subjects], counts.shape[1]) for subjects in design.folds]
+    for own, scores in zip(blocks, folds, strict=True):  # One fold is in memory at a time.
+        drawn.append(scores.objective + inside @ (own @ scores.objective_influence.T))
+        undrawn.append(scores.metric + outside @ (own @ scores.metric_influence.T))
+        by_class.append(scores.by_class)
+    for fold, luck in enumerate(_fold_luck(np.array(by_class)) * design.weights):
+        shares = blocks[fold] @ design.shares(fold).T
+        drawn[fold] += metric.sign * (inside @ shares) @ luck.T
+        undrawn[fold] += outside @ shares @ luck.T
     rounds, best_whole = np.arange(ROUNDS), np.nanargmax(sum(drawn), 1)
     # Rounding keeps the noise of a sum from choosing among equal candidates.
     gains = np.round(sum(np.nan_to_num(d - d[rounds, best_whole, None]) for d in drawn), 6)
-    scores = [
-        held_out[rounds, np.where(np.isnan(own), -np.inf, gains).argmax(1)]
-        for own, held_out in zip(drawn, undrawn, strict=True)
-    ]
-    return Estimate.of(np.ma.masked_invalid(scores).mean(0).compressed(), ceiling)
+    winners = (np.where(np.isnan(own), -np.inf, gains).argmax(1) for own in drawn)
+    held_out = np.mean([own[rounds, won] for own, won in zip(undrawn, winners, strict=True)], 0)
+    value, variance = without_fold_bias(float(held_out.mean()), metric, design), held_out.var()
+    if len(drawn) > 1:
+        usual_winner = np.bincount(best_whole).argmax()
+        fixed = np.mean([own[:, usual_winner] for own in undrawn], 0).var() / left_out.var()
+        variance = max(variance, _CROSS_VALIDATION**2 * float(fixed))
+    return Estimate(value, interval(value, float(variance), metric, design))
+
+
+def _fold_luck(by_class: Array) -> Array:
+    """[F, A, C] each fold's values less the fold mean. A missing fold counts as an average one."""
+    whole = by_class[:, ~np.isnan(by_class).any((0, 2))].mean(1, keepdims=True)
+    return np.asarray(by_class - np.where(np.isnan(by_class), whole, by_class).mean(0))
+
+
+def without_fold_bias(mean: float, metric: Metric, design: Design) -> float:
+    """A fold mean as it would be on many subjects, and within the metric's range.
+
+    A guess's average precision is the prevalence on many subjects, and more on a fold with few
+    positives. So its exact mean on these folds is moved down to the prevalence, and 1 stays 1.
+    """
+    if metric is not METRICS["aupr"]:
+        return min(max(0.0, mean), metric.ceiling)
+    negatives, positives = np.stack([design.sides[..., own].sum(-1) for own in design.folds], 1)
+    n = negatives + positives
+    guessed = (positives - 1 + negatives * (digamma(n + 1) - digamma(1)) / n) / (n - 1)
+    return float(np.clip(1 - (1 - mean) * (negatives / n).mean() / (1 - guessed.mean()), 0, 1))
+
+
+def draw_counts(groups: Array, random: np.random.Generator) -> Array:
+    """[ROUNDS, n] how often each subject is drawn. A lone group resamples its subjects."""
+    units = groups if (groups != groups[0]).any() else np.arange(len(groups))
+    block_of, counts = _resample(units, int(random.integers(2**31)))
+    return counts[:, block_of]
+
+
+def resampled(measured: Measured, weights: Array) -> Array:
+    """[ROUNDS, A] the metric under each row of weights."""
+    return np.asarray(measured.value + weights @ measured.influence.T)

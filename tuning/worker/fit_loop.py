@@ -15,6 +15,7 @@ from cbmtune.tuning.search.pruners import Curve
 from cbmtune.tuning.search.tasks import FitTask
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.ledger import Fit, Ledger, at_once, pack
+from cbmtune.tuning.state.pooled_scores import with_pooled_concepts
 from cbmtune.tuning.worker.checkpoints import Checkpoints, RunningFit
 from cbmtune.tuning.worker.concept_logits import concept_logits, predict_logits
 from cbmtune.tuning.worker.fold_models import fold_member
@@ -76,7 +77,7 @@ class FitLoop:
             if all(each.request.config_id != other.request.config_id for other in ended):
                 folds[each.request.config_id].append(each)
         whole = (id_ for id_, own in folds.items() if len(own) == task.run.folds)
-        curves = {} if task.stage == "concepts" else {id_: _curve(folds[id_]) for id_ in whole}
+        curves = {} if task.stage == "concepts" else {id_: self._curve(folds[id_]) for id_ in whole}
         for id_ in task.rungs.losers(epoch, curves, task.epochs):
             for each in folds.pop(id_):
                 each.update(status="pruned")
@@ -122,11 +123,14 @@ class FitLoop:
             epochs=(*fit.epochs, epoch),
             objective=(*fit.objective, float(goal.value)),
             scores={n: (*fit.scores.get(n, ()), float(m.value)) for n, m in measured.items()},
+            sketches=(*fit.sketches, validation.sketch) if validation.sketch else (),
         )
         running.arrays |= {
             f"metric.{epoch}": measured[spec.metric].influence.astype(np.float32),
             f"objective.{epoch}": goal.influence.astype(np.float32),
         }
+        if (by_class := measured[spec.metric].by_class).size > 2:
+            running.arrays[f"by_class.{epoch}"] = by_class.astype(np.float32)
         predictions = {f"{n}.{epoch}": a for n, a in vars(validation.prediction).items()}
         if self.wide:
             running.wide_predictions = predictions
@@ -177,8 +181,8 @@ class FitLoop:
             self._enter(scored)
         return now <= self.deadline
 
-
-def _curve(folds: Sequence[RunningFit]) -> Curve:
-    in_order = sorted(folds, key=lambda each: each.fit.fold)
-    by_epoch = zip(*(each.fit.objective for each in in_order), strict=True)
-    return {e: float(np.mean(v)) for e, v in zip(folds[0].fit.epochs, by_epoch, strict=True)}
+    def _curve(self, folds: Sequence[RunningFit]) -> Curve:
+        in_order = sorted((each.fit for each in folds), key=lambda fit: fit.fold)
+        fits = with_pooled_concepts(in_order, self.task.run.spec.concept_weight)
+        by_epoch = zip(*(fit.objective for fit in fits), strict=True)
+        return {e: float(np.mean(v)) for e, v in zip(fits[0].epochs, by_epoch, strict=True)}

@@ -79,12 +79,20 @@ def _fit(task: FitTask, inputs: FeatureCache, scorer: Scorer) -> tuple[int, int]
 
 
 def _data(run: Run, device: torch.device) -> tuple[FeatureCache, Scorer]:
-    key = run.spec.data, run.fingerprint, run.folds_digest, run.precision, device
+    key = (
+        run.spec.data,
+        run.fingerprint,
+        run.folds_digest,
+        run.pools_concepts,
+        run.precision,
+        device,
+    )
     if key not in _warm:
         try:
             dataset, folds = run.dataset(), run.read_folds()
         except UserError as error:  # No fault of a configuration's, so it must fail none.
             raise StorageError(str(error)) from error
         _warm.clear()
-        _warm[key] = FeatureCache(dataset, run.precision, device), Scorer(dataset, folds)
+        scorer = Scorer(dataset, folds, run.pools_concepts)
+        _warm[key] = FeatureCache(dataset, run.precision, device), scorer
     return _warm[key]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import Measured
-from cbmtune.cbm.evaluation.scoring import INTERVENTION_AREA, Prediction, Scorer
+from cbmtune.cbm.evaluation.pooling import Sketch
+from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, INTERVENTION_AREA, Prediction, Scorer
 from cbmtune.cbm.interventions.bottleneck import as_prediction
 from cbmtune.cbm.interventions.policies import intervention_scores
 from cbmtune.cbm.training.inference import Logits
@@ -17,6 +18,8 @@ from cbmtune.tuning.spec.sweep_spec import Spec
 class Validation:
     prediction: Prediction
     measured: dict[str, Measured]
+    sketch: Sketch | None
+    """Of the sparse concepts, if the data has any."""
 
 
 def validate(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list[Validation | None]:
@@ -31,15 +34,19 @@ def validate(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list
 
     def one(member: int, logits: Logits) -> Validation:
         fold, subjects = folds[member], scorer.subjects[folds[member]]
-        if not everyone:
+        if everyone:
+            bottleneck, truth = (
+                stack.bottleneck(member, logits, subjects),
+                dataset.concepts[subjects],
+            )
+            prediction = bottleneck.predict(truth if recipe.oracle else None)
+        else:
             prediction = as_prediction(logits, dataset.schema, stack.balance(member))
-            return Validation(prediction, scorer.measure(fold, prediction, recipe.competes))
-        bottleneck, truth = stack.bottleneck(member, logits, subjects), dataset.concepts[subjects]
-        prediction = bottleneck.predict(truth if recipe.oracle else None)
-        measured = scorer.measure(fold, prediction, recipe.competes)
+        measured = scorer.measure(fold, prediction, recipe.competes, (spec.metric, CONCEPT_AUROC))
         if intervenes:
             measured |= intervention_scores(bottleneck, truth, dataset.labels[subjects])
-        return Validation(prediction, measured)
+        sketch = scorer.sketch(fold, prediction) if recipe.competes else None
+        return Validation(prediction, measured, sketch)
 
     answers = enumerate(stack.predict(asked))
     return [one(member, logits) if logits.finite else None for member, logits in answers]

@@ -3,10 +3,11 @@ import pytest
 
 from cbmtune.cbm.evaluation.metrics import METRICS
 from cbmtune.tuning.search.pruners import RACING
-from cbmtune.tuning.stats.bootstrap import FoldScores, corrected_score, draw_counts, fold_counts
+from cbmtune.tuning.stats.bootstrap import FoldScores, corrected_score
+from cbmtune.tuning.stats.design import Design
 
 LABELS = np.arange(50) % 2
-COUNTS = list(fold_counts(np.arange(200), np.split(np.arange(200), 4), seed=0))
+FOLDS = np.split(np.arange(200), 4)
 
 
 def candidates(random, skills):
@@ -16,14 +17,17 @@ def candidates(random, skills):
     return np.stack([1 - p, p], -1)
 
 
-def estimate_of(scores):
-    return corrected_score(FoldScores(c, s, s) for c, s in zip(COUNTS, scores, strict=True))
+def estimate_of(scores, design=None, metric="auroc"):
+    design = design or Design.of(METRICS[metric], np.tile(LABELS, 4), 2, np.arange(200), FOLDS)
+    columns = [s.by_class if len(design.weights) > 1 else s.value[:, None] for s in scores]
+    folds = [FoldScores(*s[:2], *s[:2], own) for s, own in zip(scores, columns, strict=True)]
+    return corrected_score(folds, METRICS[metric], design, seed=0)
 
 
 def correct(probabilities, metric="auroc"):
     scores = [METRICS[metric](LABELS, fold) for fold in probabilities]
     raw = np.mean([score.value for score in scores], 0).max()
-    return raw, estimate_of(scores)
+    return raw, estimate_of(scores, metric=metric)
 
 
 def test_it_takes_the_luck_out_of_guessing():
@@ -59,7 +63,7 @@ def test_a_clear_winner_keeps_its_score():
     assert estimate.value == pytest.approx(raw, abs=0.003)
 
 
-@pytest.mark.parametrize("metric", ["auroc", "aupr", "macro_f1"])
+@pytest.mark.parametrize("metric", ["auroc", "macro_f1"])
 def test_it_agrees_with_rescoring_every_resample(metric):
     random = np.random.default_rng(1)
     probabilities, rounds = candidates(random, np.linspace(0.7, 1, 20)), []
@@ -82,13 +86,42 @@ def test_it_agrees_with_rescoring_every_resample(metric):
     assert estimate.interval == pytest.approx(np.nanpercentile(rounds, [2.5, 97.5]), abs=0.03)
 
 
-def test_groups_are_drawn_whole():
-    counts = draw_counts(np.array(["a", "b", "a", "c"]), np.random.default_rng(0))
-    assert (counts[:, 0] == counts[:, 2]).all()
-    assert (counts[:, [0, 1, 3]].sum(1) == 3).all()
-    assert (counts[:, 0] != counts[:, 1]).any()
+def guesses(labels, groups, metric="auroc", runs=40):
+    """The estimates of searches among 30 guessers, who guess alike within a group."""
+    classes, count = labels.max() + 1, groups.max() + 1
+    folds = [np.flatnonzero(groups % 5 == fold) for fold in range(5)]
+    design = Design.of(METRICS[metric], labels, classes, groups, folds)
+    for seed in range(runs):
+        p = np.random.default_rng(seed).dirichlet(np.ones(classes), (30, count))[:, groups]
+        yield estimate_of([METRICS[metric](labels[f], p[:, f]) for f in folds], design, metric)
 
 
-def test_folds_that_overlap_agree_on_who_was_drawn():
-    first, second = fold_counts(np.arange(9), [np.array([0, 1, 2]), np.array([2, 5, 6])], seed=0)
-    assert (first[:, 2] == second[:, 0]).all()
+@pytest.mark.parametrize(
+    ("sizes", "copies"),
+    [((194, 6), 1), ((100, 6, 6, 5), 1), ((20, 6), 7)],
+    ids=["six positives", "rare classes", "six positive patients"],
+)
+def test_a_lone_positive_in_a_fold_does_not_keep_its_luck(sizes, copies):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    found = list(guesses(labels.repeat(copies), np.arange(len(labels)).repeat(copies)))
+    assert np.mean([each.value for each in found]) == pytest.approx(0.5, abs=0.06)
+    assert sum(each.interval[0] < 0.5 < each.interval[1] for each in found) >= 38
+
+
+def test_small_folds_do_not_inflate_average_precision():
+    found = guesses((np.arange(200) < 10).astype(int), np.arange(200), "aupr")
+    assert np.mean([each.value for each in found]) == pytest.approx(0.05, abs=0.025)
+
+
+@pytest.mark.parametrize("subjects", [200, 20_000])
+def test_an_ordinary_interval_is_little_wider_than_cross_validation_needs(subjects):
+    found = guesses(np.arange(subjects) % 2, np.arange(subjects), runs=3)
+    needed = 2 * 1.96 * np.sqrt(2 / (3 * subjects))  # Twice the variance of a guess's AUROC.
+    assert np.mean([np.ptp(each.interval) for each in found]) == pytest.approx(needed, rel=0.2)
+
+
+def test_repeating_the_folds_does_not_narrow_the_interval():
+    scores = [METRICS["auroc"](LABELS, p) for p in candidates(np.random.default_rng(0), [1, 1])]
+    thrice = Design.of(METRICS["auroc"], np.tile(LABELS, 4), 2, np.arange(200), FOLDS * 3)
+    once = estimate_of(scores).interval
+    assert estimate_of(scores * 3, thrice).interval == pytest.approx(once, abs=1e-4)

@@ -7,6 +7,7 @@ import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import METRICS
 from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, GOALS
+from cbmtune.tuning.outputs.status_text import concept_notes
 from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report import plots
 from cbmtune.tuning.report.blocks import Block, Figure, Figures, Points, Section, Text
@@ -60,7 +61,15 @@ def _with_winner(source: Source, winner: TrialResult) -> Iterator[Block]:
     name, raw = metric_name(summary.metric), float(winner.scores(summary.metric).mean())
     named = f"{'an' if name[0] in 'aAi' else 'a'} {name}"
     tried, guess = counted(len(source.tried), "configuration"), _guessing(source)
-    if summary.corrected is None or summary.interval is None:
+    if summary.no_score:
+        yield Text(f"These data are too few to give {named}", style="headline")
+        yield Text(summary.no_score, style="lead")
+        yield Text(
+            f"The search chose a winner among {tried}, and that choice may be pure luck. Do not "
+            "quote any score on this page.",
+            style="warning",
+        )
+    elif summary.corrected is None or summary.interval is None:
         yield Text(f"So far, the best model shows {named} of {raw:.2f}", style="headline")
         yield Text(_meaning(source, raw), style="lead")
         yield Text(
@@ -72,20 +81,27 @@ def _with_winner(source: Source, winner: TrialResult) -> Iterator[Block]:
         expected, (low, high) = summary.corrected, summary.interval
         digits = next((n for n in (2, 3) if round(low, n) < round(high, n)), 4)
         about, least, most = (f"{value:.{digits}f}" for value in (expected, low, high))
-        yield Text(f"Expect {named} of about {about} on new subjects", style="headline")
+        unproven = guess is not None and min(goal.sign * (end - guess) for end in (low, high)) <= 0
+        headline = f"Expect {named} of about {about} on new subjects"
+        if unproven:
+            headline = f"The {name} on new subjects could be anywhere from {least} to {most}"
+        yield Text(headline, style="headline")
         yield Text(
-            f"{_meaning(source, expected, digits)} The true value is likely to lie between {least} "
-            f"and {most} (95% interval). This holds for subjects like the "
+            f"The estimate is {about}. "
+            * unproven
+            + f"{_meaning(source, expected, digits)} The true value is likely to lie between "
+            f"{least} and {most} (95% interval). This holds for subjects like the "
             f"{summary.counts['subjects']:,} studied here; another site or scanner may differ.",
             style="lead",
         )
-        if guess is not None and min(goal.sign * (end - guess) for end in (low, high)) <= 0:
+        if unproven:
             yield Text(
                 f"Guessing would score {guess:.2f}. This run does not show that the model does "
                 "better than that.",
                 style="warning",
             )
-    yield _scale(source, raw, guess)
+    if not summary.no_score:
+        yield _scale(source, raw, guess)
     yield Points(list(_points(source, winner, raw)))
     yield Text("To train this model for use:", f"{source.command('train')} --out model")
 
@@ -169,10 +185,15 @@ def _points(source: Source, winner: TrialResult, raw: float) -> Iterator[tuple[s
             f"{nested.score:.3f} (95% interval {nested.interval[0]:.3f} to "
             f"{nested.interval[1]:.3f}).",
         )
+    notes = concept_notes(summary)
     if CONCEPT_AUROC in winner.fits[0].scores:
         mean = winner.scores(CONCEPT_AUROC).mean()
-        words = f"It recognises the findings with a mean AUROC of {mean:.2f}"
-        yield "The findings", f"{words}, where 0.5 is guessing and 1 is perfect."
+        words = f"It recognises the findings with a mean AUROC of {mean:.2f} (not corrected)"
+        notes.insert(0, f"{words}, where 0.5 is guessing and 1 is perfect.")
+    if notes:
+        yield "The findings", " ".join(notes)
+    if summary.no_score:
+        return
     if curves := interventions.read_curves(source):
         scores = curves.orders["random"].scores
         yield (

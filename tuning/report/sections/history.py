@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.evaluation.scoring import GOALS
+from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, GOALS
 from cbmtune.cbm.registry import Value
 from cbmtune.tuning.report import plots
 from cbmtune.tuning.report.blocks import NO_WINNER, Block, Figure, Figures, Section, Text
@@ -23,9 +23,9 @@ _KEY = "The star is the winner, and hollow points were pruned."
 def objective_text(source: Source) -> str:
     spec = source.run.spec
     metric = ("minus " if GOALS[spec.metric].sign < 0 else "") + metric_name(spec.metric)
-    return metric + f" plus {spec.concept_weight:g} × mean concept AUROC" * bool(
-        spec.concept_weight
-    )
+    if spec.concept_weight and all(CONCEPT_AUROC in s.fits[0].scores for s in source.tried):
+        return f"{metric} plus {spec.concept_weight:g} × mean concept AUROC"
+    return metric
 
 
 def tip(standing: TrialResult) -> str:

@@ -126,6 +126,8 @@ def _result(source: Source) -> Iterator[str]:
             f"After bootstrap bias correction (Tsamardinos et al., 2018; {ROUNDS:,} resamples), "
             f"{name} was {summary.corrected:.3f} ({_interval(summary.interval)})."
         )
+    if summary.no_score:
+        yield "The data were too few to estimate its performance on new subjects."
     if nested := summary.nested:
         yield (
             f"Nested cross-validation with {len(nested.folds)} outer folds gave "

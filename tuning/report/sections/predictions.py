@@ -1,10 +1,12 @@
 """The winner's out-of-fold predictions: curves for the label, and a table of the concepts."""
 
 from collections.abc import Iterator
+from itertools import starmap
 
 import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.pooling import pool
 from cbmtune.cbm.evaluation.ranking import Ranking
 from cbmtune.cbm.evaluation.scoring import Scorer, continuous_columns
 from cbmtune.datasets.dataset import Dataset
@@ -112,10 +114,11 @@ def _square(title: str, data: list[plots.Json], x: str, y: str) -> Figure:
 def concepts(source: Source) -> Section:
     blocks: list[Block] = [source.missing() if source.winner else NO_WINNER]
     if source.dataset and source.held_out:
-        rows = list(_concept_rows(source.dataset, source.run.read_folds(), source.held_out))
+        scorer = Scorer(source.dataset, source.run.read_folds(), source.run.pools_concepts)
+        rows = _concept_rows(source.dataset, scorer, source.held_out)
         caption = (
-            "Mean ± standard deviation over the folds that have both values. Mean concept "
-            "AUROC takes the rows that have every fold. The bar runs from guessing to perfect."
+            "Best first. Mean ± standard deviation over the folds, and a bar from guessing to "
+            "perfect. A score that rests on few cases, with or without the finding, is uncertain."
         )
         if continuous_columns(source.dataset.schema).any():
             caption += (
@@ -129,23 +132,41 @@ def concepts(source: Source) -> Section:
     return Section("concepts", "Concepts", blocks)
 
 
-def _concept_rows(
-    dataset: Dataset, folds: list[Array], held_out: HeldOut
-) -> Iterator[dict[str, Cell]]:
-    truth, continuous = Scorer(dataset, folds).truth, continuous_columns(dataset.schema)
-    pairs = list(zip(folds, (each.concepts for each in held_out.predictions), strict=True))
+def _concept_rows(dataset: Dataset, scorer: Scorer, held_out: HeldOut) -> list[dict[str, Cell]]:
+    """Each column as the mean concept AUROC counts it."""
+    truth, continuous = scorer.truth, continuous_columns(dataset.schema)
+    pairs = list(
+        zip(scorer.subjects, (each.concepts for each in held_out.predictions), strict=True)
+    )
     rankings = (Ranking(truth[:, own] == 1, truth[:, own] == 0, said.T) for own, said in pairs)
-    auroc, aupr = np.stack([(each.auroc, each.average_precision) for each in rankings], -1)
+    by_fold = np.stack([(each.auroc, each.average_precision) for each in rankings], -1)
+    scores = {column: by_fold[:, column] for column in scorer.columns}
+    if sketches := [*filter(None, starmap(scorer.sketch, enumerate(held_out.predictions)))]:
+        pooled = pool(sketches)
+        together = np.stack([pooled.auroc, pooled.average_precision], 1)[..., None]
+        scores |= zip(scorer.sparse, together, strict=True)
     errors = np.concatenate([abs(dataset.concepts[subjects] - said) for subjects, said in pairs])
-    held = np.isin(np.arange(len(dataset)), np.concatenate(folds))
-    for column, name in enumerate(dataset.schema.columns):
-        known, usable = held & ~np.isnan(truth[column]), ~np.isnan(auroc[column])
-        own, row = auroc[column, usable], dict[str, Cell](concept=name)
-        if usable.any():
-            row["AUROC"] = spread(own, bar=max(0.0, 2 * float(own.mean()) - 1))
-            row["AUPR"] = spread(aupr[column, usable])
-            row["error"] = float(np.nanmean(errors[:, column])) if continuous[column] else None
+    held = truth[:, np.unique(np.concatenate(scorer.subjects))]
+
+    def row(column: int) -> dict[str, Cell]:
+        cells: dict[str, Cell] = {"concept": dataset.schema.columns[column]}
+        if column in scores:
+            auroc, aupr = scores[column]
+            cells["AUROC"] = spread(auroc, bar=max(0.0, 2 * float(auroc.mean()) - 1))
+            cells["AUPR"] = spread(aupr)
+            cells["error"] = float(np.nanmean(errors[:, column])) if continuous[column] else None
         else:
-            row |= {"AUROC": score(np.nan), "AUPR": score(np.nan), "error": None}
-        row["present"] = share(float(truth[column, known].mean())) if known.any() else None
-        yield row | {"subjects": int(known.sum()), "folds": int(usable.sum())}
+            cells |= {"AUROC": score(np.nan), "AUPR": score(np.nan), "error": None}
+        cases, known = int((held[column] == 1).sum()), int((~np.isnan(held[column])).sum())
+        cells |= {
+            "cases": cases,
+            "subjects": known,
+            "present": share(cases / known) if known else None,
+        }
+        note = (
+            "folds pooled" if column in scorer.sparse else "" if column in scores else "not scored"
+        )
+        return cells | {"note": note}
+
+    order = sorted(range(len(truth)), key=lambda at: -scores[at][0].mean() if at in scores else 1)
+    return list(map(row, order))
