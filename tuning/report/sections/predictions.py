@@ -140,11 +140,11 @@ def _concept_rows(dataset: Dataset, scorer: Scorer, held_out: HeldOut) -> list[d
     )
     rankings = (Ranking(truth[:, own] == 1, truth[:, own] == 0, said.T) for own, said in pairs)
     by_fold = np.stack([(each.auroc, each.average_precision) for each in rankings], -1)
-    scores = {column: by_fold[:, column] for column in scorer.columns}
+    scores = {column: by_fold[:, column] for column in scorer.columns.tolist()}
     if sketches := [*filter(None, starmap(scorer.sketch, enumerate(held_out.predictions)))]:
         pooled = pool(sketches)
         together = np.stack([pooled.auroc, pooled.average_precision], 1)[..., None]
-        scores |= zip(scorer.sparse, together, strict=True)
+        scores |= zip(scorer.sparse.tolist(), together, strict=True)
     errors = np.concatenate([abs(dataset.concepts[subjects] - said) for subjects, said in pairs])
     held = truth[:, np.unique(np.concatenate(scorer.subjects))]
 
