@@ -5,8 +5,9 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any, BinaryIO
 
 from cbmtune.cluster.errors import StorageError
@@ -66,9 +67,11 @@ class FolderStore(Store):
         with replacing(self.root / name) as file:
             file.write(data)
 
-    def exists(self, name: str) -> bool:
-        with disk_errors("read", self.root / name):
-            return (self.root / name).is_file()
+    def stamp(self, name: str) -> str | None:
+        with disk_errors("read", self.root / name), suppress(*_ABSENT):
+            if S_ISREG((status := (self.root / name).stat()).st_mode):
+                return f"{status.st_size} {status.st_mtime_ns}"
+        return None
 
     def list(self, prefix: str = "") -> builtins.list[str]:
         names = (

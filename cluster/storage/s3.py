@@ -82,11 +82,11 @@ class S3Store(Store):
                 return etag
         return None
 
-    def exists(self, name: str) -> bool:
+    def stamp(self, name: str) -> str | None:
         # The answer to a HEAD has no body, so it cannot tell a missing bucket from a missing file.
         key = self._root + name
         first = self._page(name, MaxKeys=1).get("Contents", [])
-        return any(entry["Key"] == key for entry in first)
+        return next((f"{e['Size']} {e.get('ETag')}" for e in first if e["Key"] == key), None)
 
     def list(self, prefix: str = "") -> builtins.list[str]:
         pages, tokens = [self._page(prefix)], {None}

@@ -31,8 +31,12 @@ class Store(ABC):
         """Create or replace a file. A reader sees all of it or none of it."""
 
     @abstractmethod
+    def stamp(self, name: str) -> str | None:
+        """A short text that changes whenever the file does, or None if there is no such file."""
+
     def exists(self, name: str) -> bool:
         """Whether a file has this name."""
+        return self.stamp(name) is not None
 
     @abstractmethod
     def list(self, prefix: str = "") -> builtins.list[str]:

@@ -11,6 +11,7 @@ from cbmtune import __version__
 from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.cli import models, runs
 from cbmtune.tuning.cli.cluster import cluster_command
+from cbmtune.tuning.cli.copy import copy_command
 from cbmtune.tuning.cli.data import import_command, inspect_command
 from cbmtune.tuning.cli.report import report_command
 
@@ -25,6 +26,7 @@ _COMMANDS = {
     "predict": models.predict_command,
     "evaluate": models.evaluate_command,
     "interventions": models.interventions_command,
+    "copy": copy_command,
     "cluster": cluster_command,
 }
 
