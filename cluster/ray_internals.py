@@ -38,19 +38,27 @@ UNMONITORED_NODE = {
 }
 
 
-def start_head(**options: Any) -> tuple[str, str | None]:
-    """Start a head's processes on loopback. Returns its address and its dashboard's URL.
+def start_node(**options: Any) -> tuple[str, str | None]:
+    """Start a head, or with `gcs_address` a node that joins one. Every port is a free one.
 
-    Unlike `ray.init`, this connects no driver, and lets workers have their own `env_vars`.
+    Returns the head's address and its dashboard's URL. Unlike `ray.init` and `ray start`, this
+    looks for no outside address, and lets workers have their own `env_vars`.
     """
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
     from ray.cluster_utils import Cluster
 
-    head = Cluster().add_node(node_ip_address="127.0.0.1", dashboard_agent_listen_port=0, **options)
-    return head.gcs_address, f"http://{head.webui_url}" if head.webui_url else None
+    ports = dict.fromkeys(("dashboard_agent_listen_port", "min_worker_port", "max_worker_port"), 0)
+    options = {"node_ip_address": "127.0.0.1", **ports, **options}
+    if options.get("gcs_address"):
+        node = Node(RayParams(**options | {"_system_config": None, "node_manager_port": 0}))
+    else:
+        node = Cluster().add_node(**options)
+    return node.gcs_address, f"http://{node.webui_url}" if node.webui_url else None
 
 
 def detected_resources() -> dict[str, Any]:
-    """What `ray.init` would find on this machine. `start_head` assumes one CPU and no GPU."""
+    """What `ray.init` would find on this machine. `Cluster` assumes one CPU and no GPU."""
     from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 
     found = ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1")

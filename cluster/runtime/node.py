@@ -1,4 +1,4 @@
-"""Start and end a one-node Ray cluster that listens on loopback and contacts no other host.
+"""Start and end a Ray node that contacts no outside host, and by default listens on loopback.
 
 The node belongs to a process of its own (`node_process`). So the caller's environment is never
 changed, any thread may start one, and the caller can import torch while Ray comes up.
@@ -58,14 +58,13 @@ class Node:
 
 
 def launch(
-    folder: Path, temp: Path, *, private: bool, dashboard_port: int = 0
+    folder: Path, temp: Path, *, private: bool, **options: object
 ) -> subprocess.Popen[bytes]:
     """Begin starting a node. A private one ends with this process, however that ends.
 
-    `folder` takes the node's log and its record, and `temp` Ray's own files.
+    `folder` takes the node's log and its record, and `temp` Ray's own files. `options` are Ray's.
     """
     (folder / READY).unlink(missing_ok=True)
-    options = ["private"] if private else ["head", str(dashboard_port)]
     with (folder / "node.log").open("wb") as log:
         return subprocess.Popen(
             [
@@ -74,7 +73,8 @@ def launch(
                 "-m",
                 "cbmtune.cluster.runtime.node_process",
                 str(folder),
-                *options,
+                "private" if private else "head",
+                json.dumps(options),
             ],
             stdin=subprocess.PIPE if private else subprocess.DEVNULL,
             stdout=log,

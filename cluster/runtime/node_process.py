@@ -1,7 +1,6 @@
 """The process that owns a Ray node. `node.launch` runs it, with the environment that it needs.
 
-python -m cbmtune.cluster.runtime.node_process FOLDER private
-python -m cbmtune.cluster.runtime.node_process FOLDER head DASHBOARD_PORT
+python -m cbmtune.cluster.runtime.node_process FOLDER private|head OPTIONS_AS_JSON
 """
 
 import json
@@ -30,7 +29,7 @@ def start(folder: Path, options: dict[str, Any]) -> Node:
     user_home = str(Path.home())
     (folder / ray_internals.LAUNCHER_CONFIG).write_text("{}")
     os.environ["HOME"] = str(folder)
-    address, dashboard = ray_internals.start_head(
+    address, dashboard = ray_internals.start_node(
         env_vars={"HOME": user_home}, **options, **_whole_machine()
     )
     return Node(
@@ -45,7 +44,9 @@ def _whole_machine() -> dict[str, Any]:
 
 
 def _allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # Slurm binds a job to its cores only where the site has turned that on.
+    return min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))
 
 
 def announce(node: Node, folder: Path) -> None:
@@ -53,24 +54,22 @@ def announce(node: Node, folder: Path) -> None:
     FolderStore(folder).write(READY, json.dumps(asdict(node)).encode())
 
 
-def run_private(folder: Path) -> None:
+def run_private(folder: Path, **options: Any) -> None:
     os.environ["RAY_TMPDIR"] = str(folder)  # Keeps it from becoming the machine's default cluster.
     with ray_internals.without_api_server():
-        announce(start(folder, _PRIVATE), folder)
+        announce(start(folder, _PRIVATE | {"temp_dir": str(folder / "ray")} | options), folder)
     sys.stdin.read()  # Returns only if the driver died without ending this process.
     temp_folder.remove(folder, private=True)
     end(os.getpid())
 
 
-def run_head(folder: Path, dashboard_port: int) -> None:
-    node = start(folder, {"include_dashboard": True, "dashboard_port": dashboard_port})
+def run_head(folder: Path, **options: Any) -> None:
+    node = start(folder, {"include_dashboard": True, **options})
     advertise(node)
     announce(node, folder)
     signal.pause()
 
 
 if __name__ == "__main__":
-    if sys.argv[2] == "private":
-        run_private(Path(sys.argv[1]))
-    else:
-        run_head(Path(sys.argv[1]), int(sys.argv[3]))
+    run = run_private if sys.argv[2] == "private" else run_head
+    run(Path(sys.argv[1]), **json.loads(sys.argv[3]))

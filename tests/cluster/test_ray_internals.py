@@ -78,7 +78,8 @@ def test_the_folder_of_an_uploaded_job(tmp_path):
     assert not ray_internals.is_uploaded(folder.parent)
 
 
-def test_a_heads_options():
+def test_a_nodes_options():
+    from ray._private.node import Node
     from ray._private.parameter import RayParams
     from ray.cluster_utils import Cluster
 
@@ -87,6 +88,8 @@ def test_a_heads_options():
     settings = RayParams(**ray_internals.UNMONITORED_NODE, **resources, env_vars={"A": "b"})
     assert settings.no_monitor and settings.env_vars == {"A": "b"}
     assert "RayParams(**node_args)" in inspect.getsource(Cluster.add_node)
+    assert inspect.signature(Node).parameters["head"].default is False
+    assert isinstance(Node.gcs_address, property) and isinstance(Node.webui_url, property)
 
 
 @pytest.mark.parametrize("name", ray_internals.UNMONITORED_NODE["_system_config"])

@@ -6,6 +6,7 @@
 set -euo pipefail
 
 # With 127.0.0.1 as the only address, getaddrinfo takes IPv4 for unconfigured and finds nothing.
-setup='hostname localhost && ip link set lo up && ip address add 127.0.0.2/8 dev lo'
+setup='hostname localhost && ip link set lo up && ip address add 127.0.0.2/32 dev lo'
+export CBM_TUNE_TEST_ISOLATED=1
 exec unshare --net --uts --pid --fork --mount-proc --kill-child \
   bash -c "$setup"' && "$@"; exit $?' isolated "$@"

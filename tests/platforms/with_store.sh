@@ -4,6 +4,7 @@
 #
 #   tests/platforms/with_store.sh minio|ceph COMMAND [ARGUMENT ...]
 set -euo pipefail
+: "${CBM_TUNE_TEST_ISOLATED:?run this inside isolated.sh}"
 
 key=test-access-key secret=test-secret-key port=9443
 folder=$(mktemp -d)
