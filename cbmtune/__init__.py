@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from cbmtune.cbm.saved.model import Model
     from cbmtune.cluster.errors import UserError
     from cbmtune.datasets.api import import_data, inspect
+    from cbmtune.tuning.api.copy import copy
     from cbmtune.tuning.api.evaluate import evaluate
     from cbmtune.tuning.api.interventions import interventions
     from cbmtune.tuning.api.predict import predict
@@ -25,6 +26,7 @@ __all__ = [
     "Model",
     "UserError",
     "best",
+    "copy",
     "evaluate",
     "frames",
     "import_data",
@@ -44,6 +46,7 @@ _MODULES = {
     "cluster.errors": ("UserError",),
     "datasets.api": ("import_data", "inspect"),
     "tuning.api.interventions": ("interventions",),
+    "tuning.api.copy": ("copy",),
     "tuning.api.sweep": ("sweep",),
     "tuning.api.evaluate": ("evaluate",),
     "tuning.outputs.dataframes": ("frames",),
