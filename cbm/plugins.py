@@ -28,7 +28,7 @@ def require_consent(names: list[str], trust: bool, source: str) -> None:
 
 
 def code_digest(path: str) -> str:
-    """Of the module's file, so that fits of edited code are never taken for the old ones."""
+    """A hash of the module's file, so that edited code never reuses the fits of the old code."""
     _search_here()
     try:
         found = importlib.util.find_spec(path.partition(":")[0])
@@ -63,7 +63,7 @@ def build_encoder(path: str) -> "nn.Module":
 
 
 def network_digest(network: "nn.Module") -> str:
-    """Of a network's weights and of its layers' code, wherever the user's function found them."""
+    """A hash of a network's weights and of the source files of the user's own layers."""
     import torch
 
     digest = hashlib.sha256()

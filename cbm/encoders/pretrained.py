@@ -26,7 +26,7 @@ class Pretrained(BaseModel):
 
     architecture: str
     digest: str = ""
-    """Of the weights file and any `timm_config`; empty for seeded random weights.
+    """A hash of the weights file and any `timm_config`; empty for seeded random weights.
 
     For an import path it is that of the code, and for an encoder also "-" and that of the network
     which the code builds. Runs of version 0.1 lack the second part.
@@ -35,7 +35,7 @@ class Pretrained(BaseModel):
     location: str = ""
     """Where this process finds the file: a path or a URI."""
     clip: "Pretrained | None" = None
-    """What teaches a label-free model its concepts."""
+    """The CLIP model that scores the concepts for a label-free CBM."""
 
     @property
     def has_file(self) -> bool:

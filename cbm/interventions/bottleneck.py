@@ -1,4 +1,7 @@
-"""Subjects as a target head sees them. Correcting a concept reruns that head and nothing else."""
+"""Cached concept logits, with the target head that reads them.
+
+An intervention runs that head again, and nothing else.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
+from scipy.special import expit, softmax
 from torch import Tensor
 
 from cbmtune.cbm.config import Config
@@ -24,7 +28,11 @@ _AT_ONCE = 512
 
 
 class Scale(BaseModel):
-    """From a concept's true value to what the target head reads, with a number per column."""
+    """What the target head reads when a concept is set by hand. Each list has one item a column.
+
+    A continuous concept is standardised by `centre` and `spread`. Any other becomes `absent` or
+    `present`.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -34,20 +42,20 @@ class Scale(BaseModel):
     present: list[float]
 
     @classmethod
-    def of(cls, balance: TrainStats, config: Config, logits: Array, truth: Array) -> "Scale":
+    def of(cls, stats: TrainStats, config: Config, logits: Array, truth: Array) -> "Scale":
         """From training subjects' predicted logits and true values [n, K]."""
         if config.bottleneck == "logits":
-            values = _stand_ins(logits, truth)
+            values = _intervention_values(logits, truth)
         elif config.bottleneck == "hard" or config.teacher_forcing(config.stages[-1]):
             values = np.repeat([[0], [1]], truth.shape[1], 1)
         else:  # Its head may never have seen a probability near 0 or 1.
-            values = _stand_ins(torch.from_numpy(logits).sigmoid().numpy(), truth).clip(0, 1)
+            values = _intervention_values(expit(logits), truth).clip(0, 1)
         absent, present = values.tolist()
-        centre, spread = balance.centre.tolist(), balance.spread.tolist()
+        centre, spread = stats.centre.tolist(), stats.spread.tolist()
         return cls(centre=centre, spread=spread, absent=absent, present=present)
 
 
-def _stand_ins(logits: Array, truth: Array) -> Array:
+def _intervention_values(logits: Array, truth: Array) -> Array:
     """[2, K] the logits, or probabilities, that stand for an absent and for a present concept.
 
     The mean logits of those who have each value rank subjects well. But they lie the closer
@@ -70,17 +78,17 @@ def _stand_ins(logits: Array, truth: Array) -> Array:
 
 def as_prediction(logits: Logits, schema: Schema, scale: Scale | TrainStats) -> Prediction:
     """Probabilities from logits, and continuous concepts in their own units."""
-    concepts = torch.from_numpy(logits.concepts).sigmoid().numpy()
+    concepts = expit(logits.concepts)
     numbers = (logits.concepts * scale.spread + scale.centre).astype(np.float32)
     return Prediction(
-        torch.from_numpy(logits.classes).softmax(-1).numpy(),
+        softmax(logits.classes, -1),
         np.where(continuous_columns(schema), numbers, concepts),
     )
 
 
 @dataclass(frozen=True)
 class Bottleneck:
-    """`head` is a stack of one, on the CPU, in evaluation mode."""
+    """One model's logits for n subjects. `head` is a stack of one, on the CPU, in eval mode."""
 
     head: TargetHead
     logits: Logits
@@ -132,7 +140,7 @@ class Bottleneck:
 
 @dataclass(frozen=True)
 class Ensemble:
-    """A model's members before the same subjects. They are calibrated, then averaged."""
+    """The members' bottlenecks for the same subjects. Answers are calibrated, then averaged."""
 
     members: Sequence[Bottleneck]
     decision: Calibrator
@@ -160,7 +168,7 @@ class Ensemble:
 
 
 def _mean(arrays: Sequence[Array]) -> Array:
-    """Summed in float64, so that equal values stay as they are."""
+    """The mean, summed in float64 so that the mean of equal values is exactly that value."""
     return np.asarray(np.mean(arrays, 0, float), arrays[0].dtype)
 
 

@@ -1,11 +1,12 @@
-"""Correcting concepts one after another: in which order, by whom, and what it does to the answer.
+"""Intervention policies: the order in which concepts are corrected, and the resulting curve.
 
-A categorical concept is corrected as a whole. G is the number of concepts, K of their columns.
+A categorical concept is corrected as a whole. There are G concepts, in K columns.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.special import entr
 
 from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
 from cbmtune.cbm.evaluation.scoring import INTERVENTION_AREA, continuous_columns
@@ -21,9 +22,9 @@ def _by_concept(values: Array, schema: Schema) -> Array:
 
 
 def uncertainty(bottleneck: Bottleneck | Ensemble) -> Array:
-    """CUS [n, G]: the entropy in bits of the mean prediction under dropout. 0 for a number."""
+    """CUS [n, G]: the entropy in bits of the MC dropout mean. A continuous concept has 0."""
     p = np.clip(bottleneck.dropped, 1e-7, 1 - 1e-7)
-    entropy = -(p * np.log2(p) + (1 - p) * np.log2(1 - p))
+    entropy = (entr(p) + entr(1 - p)) / np.log(2)
     return _by_concept(entropy * ~continuous_columns(bottleneck.schema), bottleneck.schema)
 
 
@@ -48,21 +49,21 @@ def priorities(
 
 
 def supervise(truth: Array, schema: Schema, error: float, random: np.random.Generator) -> Array:
-    """The values that a supervisor gives who is wrong at this rate."""
-    said = truth.copy()
+    """The true values [n, K], with a share `error` of them replaced by wrong ones."""
+    supplied = truth.copy()
     for concept, columns in zip(schema.concepts, schema.slices, strict=True):
         values = truth[:, columns]
         given = ~np.isnan(values[:, 0])
         wrong = np.flatnonzero(given & (random.random(len(values)) < error))
         if concept.kind == "binary":
-            said[wrong, columns] = 1 - values[wrong]
+            supplied[wrong, columns] = 1 - values[wrong]
         elif concept.kind == "categorical":
             count = values.shape[1]
             other = values[wrong].argmax(1) + random.integers(1, count, len(wrong))
-            said[wrong, columns] = np.eye(count)[other % count]
+            supplied[wrong, columns] = np.eye(count)[other % count]
         elif len(wrong):
-            said[wrong, columns] = random.choice(values[given], len(wrong))
-    return said
+            supplied[wrong, columns] = random.choice(values[given], len(wrong))
+    return supplied
 
 
 def steps(schema: Schema) -> list[int]:
@@ -71,14 +72,16 @@ def steps(schema: Schema) -> list[int]:
     return sorted({round(step * count / _STEPS) for step in range(_STEPS + 1)})
 
 
-def correct(bottleneck: Bottleneck | Ensemble, said: Array, priority: Array) -> Iterator[Array]:
+def intervene(
+    bottleneck: Bottleneck | Ensemble, supplied: Array, priority: Array
+) -> Iterator[Array]:
     """Class probabilities [n, C] at each of `steps`, highest priority first and blanks last."""
     schema = bottleneck.schema
-    priority = np.where(np.isnan(_by_concept(said, schema)), -np.inf, priority)
+    priority = np.where(np.isnan(_by_concept(supplied, schema)), -np.inf, priority)
     places = np.argsort(np.argsort(-priority, 1, kind="stable"), 1)
     places = np.repeat(places, [len(concept.columns) for concept in schema.concepts], 1)
     for count in steps(schema):
-        yield bottleneck.predict(np.where(places < count, said, np.nan)).classes
+        yield bottleneck.predict(np.where(places < count, supplied, np.nan)).classes
 
 
 def area(curve: Measured, schema: Schema) -> Measured:
@@ -92,6 +95,6 @@ def intervention_scores(
 ) -> dict[str, Measured]:
     """The metrics with every concept corrected, and the area under AUROC in a random order."""
     order = np.random.default_rng(0).random((len(labels), len(bottleneck.schema.concepts)))
-    answers = np.stack(list(correct(bottleneck, truth, order)))
+    answers = np.stack(list(intervene(bottleneck, truth, order)))
     scores = {f"intervened_{name}": metric(labels, answers[-1]) for name, metric in METRICS.items()}
     return scores | {INTERVENTION_AREA: area(METRICS["auroc"](labels, answers), bottleneck.schema)}

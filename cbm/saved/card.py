@@ -29,7 +29,7 @@ class TrainingData(Frozen):
     groups: int
     fewest_views: int = 1
     most_views: int
-    """Of one subject."""
+    """The fewest and the most views that one subject had."""
 
     @model_validator(mode="before")
     @classmethod
@@ -60,7 +60,7 @@ class Evidence(Frozen):
     id: str
     folds: int
     tried: int
-    """The run's configurations."""
+    """How many configurations the run tried."""
     metric: str
     raw: float | None
     """The fold mean, where it is defined."""
@@ -70,7 +70,7 @@ class Evidence(Frozen):
     rates: dict[str, float]
     """Sensitivity and specificity at the threshold."""
     log_loss: tuple[float, float]
-    """Before and after calibration."""
+    """The out-of-fold log loss before and after calibration."""
 
 
 class Card(Frozen):
@@ -94,7 +94,7 @@ class Card(Frozen):
     decision: Calibrator = Calibrator()
     evidence: Evidence | None = None
     untested: str = "it does not come from a run"
-    """Why it has no evidence and no calibration; empty where it has them."""
+    """Why the model has no `evidence` and no calibration. It is empty if the model has them."""
     weights_sha256: str = ""
 
     @property

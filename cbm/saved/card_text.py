@@ -83,7 +83,8 @@ def _score(card: Card) -> Iterator[str]:
         yield "It has no corrected score: only the winner of a search that has ended has one."
     mean = "undefined" if found.raw is None else f"{found.raw:.3f}"
     yield (
-        f"Its mean {found.metric} over {found.folds} fold(s) was {mean}, which selection flatters. "
+        f"Its mean {found.metric} over {found.folds} fold(s) was {mean}, which is optimistic "
+        "because the same folds chose it. "
         "Scores are those of single fold models, before calibration and at the likeliest class."
     )
     yield _table(("Run", "Configuration", "Out of"), [(found.run, found.id, found.tried)])

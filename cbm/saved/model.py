@@ -40,7 +40,7 @@ def serialise(weights: Weights) -> bytes:
 
 
 def frozen_state(encoder: Encoders) -> dict[str, Tensor]:
-    """What training leaves as it is, and so is the same in every copy and every fold."""
+    """The encoder's frozen weights, which are the same in every copy and every fold."""
     first = encoder.each[0]
     trained = first.trained_state()
     return {name: value for name, value in first.state_dict().items() if name not in trained}
@@ -52,7 +52,7 @@ class _Member:
     heads: Heads
 
     def answer(self, feed: FeatureLoader, mc_dropout: bool) -> Logits:
-        """For all the subjects of a feed of the frozen part's output."""
+        """The logits of every subject in `feed`, which holds the frozen part's output."""
 
         def encode(views: Views) -> Tensor:
             vectors: Tensor = self.encoder(views.rows, views.positions)
@@ -64,16 +64,16 @@ class _Member:
 
 @dataclass(frozen=True)
 class Model:
-    """One refitted member, or one for each fold. They share the encoder's frozen part."""
+    """A refitted model has one member, and an ensemble one a fold. All share the frozen weights."""
 
     card: Card
     members: tuple[_Member, ...]
     seen: Array
-    """The first 64 bits of each training view's hash, by which `evaluate` knows them again."""
+    """The first 64 bits of each training view's hash, by which `evaluate` recognises it."""
 
     @classmethod
     def of(cls, card: Card, frozen: Weights, trained: list[Weights], seen: Array) -> "Model":
-        """From `frozen_state`, and each member's `Stack.weights`."""
+        """Build a model from `frozen_state` and each member's `Stack.weights`."""
         config, device = card.config, default_device()
         network = Pretrained(architecture=card.architecture, timm_config=card.timm_config)
         start = Encoder(config, network, card.precision)
@@ -94,7 +94,7 @@ class Model:
 
     @classmethod
     def load(cls, uri: str, trust: bool = False) -> "Model":
-        """`trust` lets it import a user's own encoder or model."""
+        """Load a saved model. `trust` lets it import the user's own encoder or heads."""
         store = open_store(uri)
         card = validate(Card, FORMAT.read(store), f"{store.uri}/{FORMAT.file}")
         require_consent([card.config.model, card.architecture], trust, store.uri)

@@ -66,10 +66,10 @@ def interventions(
         if split or names or isinstance(source, Model):
             raise UserError("A model, --split and the --map options need a data set. Give --data.")
         run = read_run(str(source))
-        origin = CrossValidatedModel.of(run, best(str(source)).id, dataset := run.dataset())
-        config = origin.result.config
+        validated = CrossValidatedModel.of(run, best(str(source)).id, dataset := run.dataset())
+        config = validated.result.config
         require_consent([config.model, run.pretrained(config).architecture], trust, str(source))
-        folds = _out_of_fold(origin, FeatureCache(dataset, run.precision, default_device()))
+        folds = _out_of_fold(validated, FeatureCache(dataset, run.precision, default_device()))
         return _curves(dataset, folds, metric, error, mix)
     model = Model.open(source, trust)
     if not model.card.config.recipe.competes:
@@ -89,10 +89,10 @@ def interventions(
     )
 
 
-def store_curves(origin: CrossValidatedModel, inputs: FeatureCache) -> None:
-    """Keep a configuration's curves in its run, for the report."""
-    curves = _curves(origin.dataset, _out_of_fold(origin, inputs), "auroc", 0.0, (1, 1, 1))
-    FiledCurves(id=origin.result.proposal.id, curves=curves).save(origin.run.store)
+def store_curves(validated: CrossValidatedModel, inputs: FeatureCache) -> None:
+    """Store a configuration's intervention curves in its run, for the report."""
+    curves = _curves(validated.dataset, _out_of_fold(validated, inputs), "auroc", 0.0, (1, 1, 1))
+    FiledCurves(id=validated.result.proposal.id, curves=curves).save(validated.run.store)
 
 
 def _curves(
@@ -121,9 +121,9 @@ def _curve(
     error: float,
     mix: tuple[float, float, float] | None,
 ) -> Curve:
-    """Without a mix, the mean of several random orders."""
+    """The curve of one policy. Without a `mix` it is the mean of several random orders."""
     schema, random = dataset.schema, np.random.default_rng(0)
-    said = policy.supervise(dataset.concepts, schema, error, random)
+    supplied = policy.supervise(dataset.concepts, schema, error, random)
     rounds, scores, counts = _RANDOM_ORDERS if mix is None else 1, [], []
     for bottleneck, subjects in list(folds) * rounds:
         labels, priority = (
@@ -133,7 +133,7 @@ def _curve(
         if mix is not None:
             sure = None if dataset.certainties is None else dataset.certainties[subjects]
             priority = policy.priorities(bottleneck, mix, sure) + 1e-9 * priority
-        answers = np.stack(list(policy.correct(bottleneck, said[subjects], priority)))
+        answers = np.stack(list(policy.intervene(bottleneck, supplied[subjects], priority)))
         scores.append(bottleneck.decision.measure(metric, labels, answers).value)
         right = bottleneck.decision.labels(answers) == labels
         changes = np.stack([right & ~right[0], ~right & right[0], right == right[0]])
@@ -146,9 +146,12 @@ def _curve(
     return Curve(mean.tolist(), float(policy.area(Measured(mean, mean), schema).value), *by_class)
 
 
-def _out_of_fold(origin: CrossValidatedModel, inputs: FeatureCache) -> list[tuple[Ensemble, Array]]:
-    """Its fold models, with the calibration and threshold that `train` would give."""
-    decision, _ = origin.decision()
+def _out_of_fold(
+    validated: CrossValidatedModel, inputs: FeatureCache
+) -> list[tuple[Ensemble, Array]]:
+    """Each fold's model and validation subjects, calibrated as `train` would calibrate it."""
+    decision, _ = validated.decision()
     return [
-        (Ensemble([own], decision), held) for _, own, held in origin.folds(inputs, mc_dropout=True)
+        (Ensemble([own], decision), held)
+        for _, own, held in validated.folds(inputs, mc_dropout=True)
     ]

@@ -17,7 +17,7 @@ from cbmtune.datasets.schema import Concept
 
 
 @dataclass(frozen=True)
-class Finding:
+class ConceptAnswer:
     value: str | float
     probability: float | None
     """Of that value; None for a continuous concept."""
@@ -35,7 +35,7 @@ class Answer:
     calibrated: bool
     threshold: float | None
     """The last class is the label from this probability up. If None, the likeliest one is."""
-    concepts: dict[str, Finding]
+    concepts: dict[str, ConceptAnswer]
     check_first: str | None
     """Of the concepts that are not set, the highest in uncertainty plus weight."""
 
@@ -65,19 +65,19 @@ def predict(
     answer = Answer(label, probabilities, calibrated, decision.threshold, {}, None)
     if not card.config.recipe.has_concepts:
         return answer
-    findings, open_ones = {}, {}
+    concepts, open_ones = {}, {}
     weights, urgency = influence(bottleneck)[0].tolist(), priorities(bottleneck, (1, 1, 0))[0]
     for concept, columns, weight, urgent in zip(
         schema.concepts, schema.slices, weights, urgency, strict=True
     ):
         corrected = not np.isnan(known[columns]).any()
-        findings[concept.name] = Finding(
+        concepts[concept.name] = ConceptAnswer(
             *likeliest(concept, prediction.concepts[0, columns]), weight, corrected
         )
         if not corrected:
             open_ones[concept.name] = urgent
     first = max(open_ones, key=open_ones.__getitem__, default=None)
-    return replace(answer, concepts=findings, check_first=first)
+    return replace(answer, concepts=concepts, check_first=first)
 
 
 def likeliest(concept: Concept, columns: Array) -> tuple[str | float, float | None]:

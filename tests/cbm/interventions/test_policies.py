@@ -41,7 +41,7 @@ def test_the_orders_by_hand(bottleneck):
 
 
 def test_concepts_are_corrected_by_priority_and_blanks_are_passed_over(bottleneck):
-    answers = policies.correct(bottleneck, np.array([[1, NAN, 1]]), np.array([[1, 9, 2]]))
+    answers = policies.intervene(bottleneck, np.array([[1, NAN, 1]]), np.array([[1, 9, 2]]))
     odds = [np.log(p[0, 1] / p[0, 0]) for p in answers]
     assert odds == pytest.approx([1.4, 0.5 + 1.8 - 9, 1 + 1.8 - 9, 1 + 1.8 - 9], abs=1e-4)
 
