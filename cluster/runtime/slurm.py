@@ -77,7 +77,13 @@ def _prepare_node(stack: ExitStack) -> Path:
 def _start_node(stack: ExitStack, folder: Path, peer: str, head_address: str | None = None) -> str:
     """Start Ray on the interface that leads to `peer`. Returns the head's address."""
     with socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((peer, 9))  # Sends nothing. This host's own name may resolve to loopback.
+        try:
+            route.connect((peer, 9))  # Sends nothing. This host's own name may resolve to loopback.
+        except OSError as error:
+            raise UserError(
+                f"{socket.gethostname()} finds no IPv4 route to the job's node {peer}: {error}. "
+                "Use --nodes=1, or ask the cluster's administrator."
+            ) from error
         host = route.getsockname()[0]
     options = {"node_ip_address": host, "gcs_address": head_address, "include_log_monitor": True}
     process = stack.enter_context(node.launch(folder, folder, private=True, **options))

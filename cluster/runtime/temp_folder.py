@@ -13,9 +13,10 @@ _LONGEST_NAME = 28
 """A socket's path may have 103 bytes on macOS and 107 on Linux, and Ray adds up to 75."""
 
 
-def temp_root() -> Path:
-    """The folder that Ray would use: RAY_TMPDIR, or else the system's temporary folder."""
-    system = tempfile.gettempdir() if sys.platform == "linux" else "/tmp"
+def temp_root(*, private: bool = False) -> Path:
+    """RAY_TMPDIR, or else the system's temporary folder, as Ray's own commands choose it."""
+    # No command has to find a private node, and TMPDIR may be a network disk that has no sockets.
+    system = tempfile.gettempdir() if sys.platform == "linux" and not private else "/tmp"
     return Path(os.environ.get("RAY_TMPDIR") or system).expanduser().resolve()
 
 
@@ -25,7 +26,7 @@ def create(*, private: bool) -> Path:
     A private node gets a new folder inside `temp_root`. A head uses that itself, where Ray's
     commands look for it.
     """
-    folder = root = temp_root()
+    folder = root = temp_root(private=private)
     try:
         root.mkdir(parents=True, exist_ok=True)
         if private:

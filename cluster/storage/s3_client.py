@@ -20,7 +20,7 @@ from cbmtune.cluster.proxies import LOOPBACK
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 90.0
+OUTAGE_SECONDS = 90.0
 """How long an endpoint that has worked before may fail before the run gives up."""
 FIRST_CONTACT_SECONDS = 2.0
 """The same for one that has never answered, which is more likely mistyped than down."""
@@ -97,11 +97,11 @@ class Connection:
             failing_since = failing_since or now
             if not self.answered and now - failing_since > FIRST_CONTACT_SECONDS:
                 raise StorageError(f"{uri}: {cause}. {advice}")
-            if now - failing_since > PATIENCE_SECONDS:
-                raise StorageError(f"{uri}: {cause} for {PATIENCE_SECONDS:.0f} s. {advice}")
-            if now - failing_since > _QUIET_SECONDS and now - self._warned > PATIENCE_SECONDS:
+            if now - failing_since > OUTAGE_SECONDS:
+                raise StorageError(f"{uri}: {cause} for {OUTAGE_SECONDS:.0f} s. {advice}")
+            if now - failing_since > _QUIET_SECONDS and now - self._warned > OUTAGE_SECONDS:
                 self._warned = now
-                _log.warning("%s: %s. Retrying for up to %.0f s.", uri, cause, PATIENCE_SECONDS)
+                _log.warning("%s: %s. Retrying for up to %.0f s.", uri, cause, OUTAGE_SECONDS)
             time.sleep(pause * _jitter.uniform(0.5, 1))
             pause = min(2 * pause, 5.0)
 

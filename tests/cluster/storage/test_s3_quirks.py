@@ -151,7 +151,7 @@ def test_renewed_credentials_replace_expired_ones(quirky, profile, monkeypatch):
     profile(*keys("old"))
     STORE.write("a", b"content")
     quirky.intercept = expire
-    monkeypatch.setattr(s3_client, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(s3_client, "OUTAGE_SECONDS", 0)
     with pytest.raises(StorageError, match=r"expired for 0 s\. Renew them"):
         STORE.read("a")
     profile(*keys("new"))
