@@ -51,7 +51,8 @@ def start_node(**options: Any) -> tuple[str, str | None]:
     ports = dict.fromkeys(("dashboard_agent_listen_port", "min_worker_port", "max_worker_port"), 0)
     options = {"node_ip_address": "127.0.0.1", **ports, **options}
     if options.get("gcs_address"):
-        node = Node(RayParams(**options | {"_system_config": None, "node_manager_port": 0}))
+        options.update(_system_config=None, node_manager_port=0)  # The head's settings hold.
+        node = Node(RayParams(**options))
     else:
         node = Cluster().add_node(**options)
     return node.gcs_address, f"http://{node.webui_url}" if node.webui_url else None
