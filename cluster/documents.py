@@ -14,17 +14,40 @@ from cbmtune.cluster.errors import UserError, nearest
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_DEEPEST = 32
+_MOST_VALUES = 1_000_000
+
 
 def parse_yaml(text: str, source: str) -> object:
     """Plain data from YAML 1.2, in which `1e-4` is a number. `source` is named in errors."""
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        document = YAML(typ="safe", pure=True).load(text)
+        _check_extent(document)
+        return document
+    except RecursionError:
+        raise UserError(
+            f"{source} nests deeper than {_DEEPEST} levels, or holds itself. Flatten it."
+        ) from None
     except MarkedYAMLError as error:
         problem = " ".join(str(error.problem).split())
         line = error.problem_mark.line + 1
         raise UserError(f"{source}, line {line}: {problem}. Correct the YAML there.") from error
     except (YAMLError, ValueError) as error:
         raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}.") from error
+
+
+def _check_extent(document: object) -> None:
+    """Through aliases, a few lines can stand for endless or billions of values."""
+    waiting, count = [(document, 0)], 0
+    while waiting:
+        value, depth = waiting.pop()
+        if depth > _DEEPEST:
+            raise RecursionError
+        if isinstance(value, dict | list | tuple):
+            inner = value.values() if isinstance(value, dict) else value
+            waiting += [(each, depth + 1) for each in inner]
+            if (count := count + len(inner)) > _MOST_VALUES:
+                raise ValueError(f"it holds more than {_MOST_VALUES:,} values")
 
 
 def dump_yaml(document: object) -> str:

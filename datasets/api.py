@@ -10,11 +10,13 @@ from typing import Any, Literal, TypedDict, Unpack
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage.uris import open_store
 from cbmtune.datasets.dataset import data_store, open_dataset
-from cbmtune.datasets.format.manifest import is_sealed, read_manifest
+from cbmtune.datasets.format.audit import Audit, finding
+from cbmtune.datasets.format.manifest import read_manifest
+from cbmtune.datasets.importing.option_checks import check_steps
+from cbmtune.datasets.importing.pipeline import import_table, preparation_to_follow
 from cbmtune.datasets.importing.recipe import Blank, Recipe, anchored, make_recipe, read_recipe
-from cbmtune.datasets.importing.subjects import build_cohort
-from cbmtune.datasets.importing.writer import Options, Progress, check_destination, write_dataset
-from cbmtune.datasets.inspection.audit import Audit
+from cbmtune.datasets.importing.split_names import is_for_development
+from cbmtune.datasets.importing.writer import Options, Progress, check_destination
 from cbmtune.datasets.inspection.audit_text import describe
 from cbmtune.datasets.inspection.contact_sheet import contact_sheet
 from cbmtune.datasets.public import PUBLIC
@@ -25,10 +27,11 @@ class ImportOptions(TypedDict, total=False):
     """The keys of a recipe, which docs/data.md describes."""
 
     sheet: str
-    images: str
+    images: str | Sequence[str]
     mask: str
     id: str
     group: str
+    not_patient: Sequence[str]
     label: str
     classes: Sequence[str] | Mapping[str, Sequence[str]]
     concepts: Sequence[str]
@@ -43,7 +46,9 @@ class ImportOptions(TypedDict, total=False):
     seed: int
     concept_set: Literal[312, 112]
     skip_unreadable: bool
+    like: str | Path
     frames: int
+    window: Sequence[float] | Literal["image", "dataset"]
     crop: Sequence[int]
     ultrasound: bool
     cut: bool
@@ -88,9 +93,11 @@ def import_data(
     given = _recipe(source, folder, options)
     store = open_store(out)
     check_destination(store, overwrite)
-    table, recipe = _load(given)
+    like = preparation_to_follow(given)
+    table, recipe = _load(given.model_copy(update={"cut": like.cut}) if like else given)
+    check_steps(given, recipe)
     how = Options(recipe.skip_unreadable, address, progress, given.given())
-    manifest, audit = write_dataset(build_cohort(table, recipe), recipe.preparation, store, how)
+    manifest, audit = import_table(table, recipe, like, store, how)
     return Inspection(store.uri, manifest.fingerprint, audit)
 
 
@@ -100,7 +107,7 @@ def inspect(
     """What was imported and what looks wrong.
 
     `sheet` is a PNG file to draw views of `size` pixels in. They are of development subjects,
-    unless the data set is all test split. `verify` checks every file against its checksum.
+    unless every split is sealed. `verify` checks every file against its checksum.
     """
     uri = str(data)
     store = data_store(uri)
@@ -109,6 +116,14 @@ def inspect(
         for part in manifest.parts:
             part.fetch(store)
     audit = Audit.model_validate_json(manifest.audit.fetch(store))
+    # Release 0.1.0 sealed only the splits named like `test`, and did not record which they were.
+    sealed = tuple(split.name for split in manifest.splits if split.sealed)
+    unsealed = finding(
+        "unsealed-splits",
+        "Splits that sweeps train on, whatever their names suggest; import again to seal them",
+        (name for name in audit.splits if name not in sealed and not is_for_development(name)),
+    )
+    audit = audit.model_copy(update={"sealed": sealed, "findings": (*audit.findings, *unsealed)})
     inspection = Inspection(uri, manifest.fingerprint, audit)
     if sheet is None:
         return inspection
@@ -117,7 +132,7 @@ def inspect(
     path = Path(sheet).expanduser()
     if path.suffix.lower() != ".png":
         raise UserError(f"The contact sheet is a PNG image. Give '{sheet}' the ending .png.")
-    split = "all" if all(map(is_sealed, audit.splits)) else "development"
+    split = "all" if len(sealed) == len(audit.splits) else "development"
     contact_sheet(open_dataset(uri, split), size).save(png := io.BytesIO(), "PNG")
     open_store(path.parent).write(path.name, png.getvalue())
     return replace(inspection, sheet=path)

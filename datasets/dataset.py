@@ -1,6 +1,6 @@
 """Reading a data set: annotations at once, pixels on demand through the node's cache."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage.uris import Store, open_store
 from cbmtune.datasets.cache import cached_rows
-from cbmtune.datasets.format.manifest import Part, Shard, Split, digest, is_sealed, read_manifest
-from cbmtune.datasets.format.shards import Index, decode_index, decode_shard
-from cbmtune.datasets.images.preparation import Preparation, framed, square, square_mask
+from cbmtune.datasets.format.manifest import Part, Shard, Split, digest, read_manifest
+from cbmtune.datasets.format.shards import Index, decode_index, decode_shard, decode_signatures
+from cbmtune.datasets.images.preparation import framed, square, square_mask, stored_image
+from cbmtune.datasets.images.signature import Signatures, signature, without_blanks
+from cbmtune.datasets.images.steps import Preparation
 from cbmtune.datasets.schema import Schema
 from cbmtune.datasets.threads import in_threads
 
@@ -34,6 +36,8 @@ class Dataset:
     schema: Schema = field(repr=False)
     preparation: Preparation = field(repr=False)
     split_names: tuple[str, ...]
+    sealed_splits: tuple[str, ...]
+    """Those of `split_names` that sweeps and training never read."""
     has_masks: bool
     ids: NDArray[np.str_] = field(repr=False)
     groups: NDArray[np.str_] = field(repr=False)
@@ -46,6 +50,7 @@ class Dataset:
     left_out: tuple[str, ...] = field(repr=False)
     view_hashes: NDArray[np.str_] = field(repr=False)
     _shards: tuple[Shard, ...] = field(repr=False)
+    _signatures: tuple[Part, ...] = field(repr=False)
     _stored_rows: NDArray[np.int64] = field(repr=False)  # [V], counted over all of `_shards`
     paint: Callable[[int, int, int], NDArray[np.uint8]] | None = field(default=None, repr=False)
     """From a size and a run of views to their pixels, where those are not the stored ones."""
@@ -90,6 +95,22 @@ class Dataset:
         """`pixels(size)[views]` for a few views in rising order, without decoding the rest."""
         return _Reader(self, "views").read(views, size)
 
+    def signatures(self) -> Signatures:
+        """[V, 1 or 2, WIDTH] of the views as they were imported, for finding copies of them."""
+        if self._signatures:
+            store = data_store(self.uri)
+            parts = [decode_signatures(part.fetch(store)) for part in self._signatures]
+            return np.concatenate(parts)[self._stored_rows]
+        reader = _Reader(self, "views")
+
+        def fill(start: int, stop: int) -> Signatures:
+            encoded = reader.encoded(np.arange(start, stop))
+            return np.stack(list(in_threads(lambda each: [signature(stored_image(each))], encoded)))
+
+        shards = [shard.part.sha256 for shard in self._shards]
+        key = f"signatures {digest(shards, self._stored_rows.tolist())}"
+        return without_blanks(np.array(cached_rows(key, len(self.view_hashes), fill, 1024)))
+
     def _mask_reader(self) -> "_Reader":
         if not self.has_masks:
             raise UserError(f"{self.uri} has no masks. Import it with --mask.")
@@ -105,8 +126,8 @@ class Dataset:
 def open_dataset(uri: str, split: str = "development") -> Dataset:
     """Open "development", "all", or the split with that name.
 
-    "development" is every split but the test split, of which it reads nothing, less the subjects
-    that share an image or a group with a test subject.
+    "development" is every split that is not sealed, less the subjects that share an image or a
+    group with a sealed subject. Opening it reads no file of a sealed split.
     """
     store = data_store(uri)
     manifest = read_manifest(store)
@@ -127,6 +148,7 @@ def open_dataset(uri: str, split: str = "development") -> Dataset:
         schema=manifest.meaning,
         preparation=manifest.preparation,
         split_names=tuple(each.name for each in manifest.splits),
+        sealed_splits=tuple(each.name for each in manifest.splits if each.sealed),
         has_masks=manifest.has_masks,
         ids=index.ids,
         groups=index.groups,
@@ -139,6 +161,7 @@ def open_dataset(uri: str, split: str = "development") -> Dataset:
         left_out=tuple(stored.ids[~usable].tolist()),
         view_hashes=index.view_hashes,
         _shards=tuple(shard for each in chosen for shard in each.shards),
+        _signatures=tuple(each.signatures for each in chosen if each.signatures),
         _stored_rows=np.flatnonzero(np.repeat(usable, stored.view_counts)),
     )
 
@@ -156,7 +179,7 @@ def data_store(uri: str) -> Store:
 
 def _choose(splits: tuple[Split, ...], name: str, uri: str) -> list[Split]:
     choices = {split.name: [split] for split in splits} | {"all": list(splits)}
-    if development := [split for split in splits if not is_sealed(split.name)]:
+    if development := [split for split in splits if not split.sealed]:
         choices["development"] = development
     if name not in choices:
         raise UserError(f"{uri} has no {name} split. It has: {', '.join(choices)}.")
@@ -172,12 +195,14 @@ class _Reader:
         self.open_shard: tuple[int, list[bytes]] = -1, []
 
     def read(self, views: NDArray[np.int64], size: int) -> NDArray[Any]:
+        decode = square if self.column == "views" else square_mask
+        steps, encoded = self.dataset.preparation, self.encoded(views)
+        return np.stack(list(in_threads(lambda each: decode(each, size, steps), encoded)))
+
+    def encoded(self, views: NDArray[np.int64]) -> Iterator[bytes]:
         rows = self.dataset._stored_rows[views]
         shards = np.searchsorted(self.starts, rows, side="right") - 1
-        encoded = map(self._encoded, shards.tolist(), (rows - self.starts[shards]).tolist())
-        decode = square if self.column == "views" else square_mask
-        steps = self.dataset.preparation
-        return np.stack(list(in_threads(lambda each: decode(each, size, steps), encoded)))
+        return map(self._encoded, shards.tolist(), (rows - self.starts[shards]).tolist())
 
     def _encoded(self, shard: int, row: int) -> bytes:
         if self.open_shard[0] != shard:

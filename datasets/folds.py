@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset, open_dataset
+from cbmtune.datasets.groups import USUAL_FOLDS as USUAL_FOLDS
+from cbmtune.datasets.groups import classes_by_group, rarest_class, straddling
 
-USUAL_FOLDS = 5
 # StratifiedGroupKFold spends a fraction of a millisecond on each group and fold. Beyond this many
 # groups, dealing them out by their rarest class balances as well and takes no time.
 _MANY_GROUPS = 2000
@@ -114,21 +115,6 @@ def validation_sets(
     return [np.flatnonzero(each < share.numerator) for each in drawn]
 
 
-def classes_by_group(
-    labels: NDArray[np.int64], groups: NDArray[np.int64], classes: int
-) -> NDArray[np.bool_]:
-    """[groups, classes]: whether the group has a subject of that class."""
-    holds = np.zeros((groups.max() + 1, classes), bool)
-    holds[groups, labels] = True
-    return holds
-
-
-def rarest_class(holds: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """Each group's stratum: of the classes it holds, the one that the fewest groups hold."""
-    by_rarity = np.argsort(holds.sum(axis=0), kind="stable")
-    return np.asarray(by_rarity[holds[:, by_rarity].argmax(axis=1)])
-
-
 def _balanced(
     labels: NDArray[np.int64], groups: NDArray[np.int64], folds: int, seed: int
 ) -> NDArray[np.int64]:
@@ -141,13 +127,6 @@ def _balanced(
         for fold, (_, members) in enumerate(splitter.split(labels, labels, groups)):
             drawn[members] = fold
     return drawn
-
-
-def straddling(groups: Sequence[object], folds: Sequence[int]) -> list[tuple[int, int]]:
-    """Pairs of subjects that are in one group but in two folds."""
-    first: dict[object, int] = {}
-    pairs = ((first.setdefault(group, subject), subject) for subject, group in enumerate(groups))
-    return [(one, other) for one, other in pairs if folds[one] != folds[other]]
 
 
 def _check_given(dataset: Dataset, given: NDArray[np.int64], groups: NDArray[np.int64]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 YES = frozenset(
     {"yes", "y", "true", "t", "1", "+", "x", "present", "positive", "pos"}
-    | {"ja", "oui", "si", "sí", "wahr", "vrai"}
+    | {"ja", "oui", "si", "sí", "wahr", "vrai", "✓", "✔", "☑", "√"}
 )
 NO = frozenset(
     {"no", "n", "false", "f", "0", "-", "-1", "absent", "negative", "neg"}
@@ -14,7 +14,11 @@ NO = frozenset(
 )
 MISSING = frozenset(
     {"na", "n/a", "n.a", "#n/a", "<na>", "nan", "null", "?", "--", "–", "—"}
-    | {"unknown", "not applicable", "not available", "#div/0!", "#value!", "#ref!"}
+    | {"unknown", "not applicable", "not available"}
+)
+# Excel's errors as a CSV holds them, in any language: #DIV/0!, #NAME?, #NV. And LibreOffice's.
+_SPREADSHEET_ERROR = re.compile(
+    r"#[¡¿]?[^\W\d][\w/ .]*[!?]|#(?:n/?[abdv]|н/д|getting_data)|#{3,}|err:\d{3}"
 )
 
 _FULL_STOP = re.compile(r"(?<=[^\W\d_])\.$")
@@ -53,9 +57,11 @@ def is_yes_or_no(folded: Iterable[str]) -> bool:
 
 def missing_markers(folded: Iterable[str]) -> frozenset[str]:
     """The words that mean "not recorded" here. A dash does, unless it answers a plus or a yes."""
-    others = set(folded) - MISSING - {"-", ""}
+    words = set(folded)
+    markers = MISSING | set(filter(_SPREADSHEET_ERROR.fullmatch, words))
+    others = words - markers - {"-", ""}
     dash_means_no = others <= YES or any(word.strip("+") == "" for word in others)
-    return MISSING if dash_means_no else MISSING | {"-"}
+    return markers if dash_means_no else markers | {"-"}
 
 
 def printable(line: str) -> str:

@@ -10,18 +10,13 @@ from pydantic import Field, ValidationError
 from cbmtune.cluster.errors import StorageError
 from cbmtune.cluster.storage.formats import Format
 from cbmtune.cluster.storage.uris import Store
-from cbmtune.datasets.images.preparation import Preparation
+from cbmtune.datasets.images.steps import Preparation
 from cbmtune.datasets.schema import Frozen, Schema
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _FORMAT = Format("data set", MANIFEST, FORMAT, "import", key="cbm_tune_data")
 PART_NAME = re.compile(r"^parts/[a-z]+-[0-9a-f]{32}\.(arrow|json)$")
-
-
-def is_sealed(split: str) -> bool:
-    """Whether sweeps must stay away from the split with this name."""
-    return "test" in split
 
 
 def digest(*content: object) -> str:
@@ -63,6 +58,10 @@ class Split(Frozen):
     fingerprint: str
     index: Part
     shards: tuple[Shard, ...]
+    sealed: bool = Field(default_factory=lambda split: "test" in split["name"])
+    """Whether sweeps and training must not read it. Release 0.1.0 went by its name."""
+    signatures: Part | None = None
+    """Release 0.1.0 stored none."""
 
 
 class Manifest(Frozen):
@@ -80,7 +79,7 @@ class Manifest(Frozen):
     def parts(self) -> Iterator[Part]:
         yield self.audit
         for split in self.splits:
-            yield split.index
+            yield from filter(None, (split.index, split.signatures))
             yield from (shard.part for shard in split.shards)
 
 

@@ -1,4 +1,4 @@
-"""The two kinds of Arrow file: an index of a split's subjects, and shards of their views.
+"""The Arrow files of a split: the index of its subjects, shards of views, and signatures.
 
 Arrays are built from and read as plain buffers, because `pa.array` and `to_numpy` import pandas,
 which takes longer than opening a data set does.
@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from cbmtune.datasets.images.preparation import View
+from cbmtune.datasets.images.signature import WIDTH, Signatures
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,15 @@ def decode_shard(content: bytes | memoryview, column: str) -> list[bytes]:
     return list(pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)[column].values.to_pylist())
 
 
+def encode_signatures(signatures: Signatures) -> bytes:
+    return _file({"signatures": _matrix(signatures.reshape(len(signatures), -1))})
+
+
+def decode_signatures(content: bytes) -> Signatures:
+    batch = pa.ipc.open_file(content).get_batch(0)
+    return _values(batch["signatures"].values, np.int16).reshape(len(batch), -1, WIDTH)
+
+
 def _file(columns: dict[str, pa.Array]) -> bytes:
     batch = pa.record_batch(list(columns.values()), names=list(columns))
     sink = pa.BufferOutputStream()
@@ -134,5 +144,5 @@ def _lists(values: pa.Array, lengths: Sequence[int] | NDArray[np.int64]) -> pa.A
     return pa.LargeListArray.from_arrays(_numbers(_offsets(lengths)), values)
 
 
-def _matrix(values: NDArray[np.float32]) -> pa.Array:
+def _matrix(values: NDArray[Any]) -> pa.Array:
     return _lists(_numbers(values.ravel()), [values.shape[1]] * len(values))

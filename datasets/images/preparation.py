@@ -5,49 +5,20 @@ import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from pydantic import Field, NonNegativeInt, field_validator
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.datasets.images.decoding import File, Frame, read_frames
-from cbmtune.datasets.schema import Frozen
+from cbmtune.datasets.images import decoding, first_decoder
+from cbmtune.datasets.images.frames import File, Frame
+from cbmtune.datasets.images.signature import Signatures, signature
+from cbmtune.datasets.images.steps import Box
+from cbmtune.datasets.images.steps import Preparation as Preparation
 
-Box = tuple[int, int, int, int]
 _PATCH_CANVAS = 224
 _PATCH_SIDE = 60
-
-
-class Preparation(Frozen):
-    """The steps between a raw file and a view, in the order in which they are applied."""
-
-    frames: int = Field(16, ge=1, le=1024)
-    crop: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
-    ultrasound: bool = False
-    cut: bool = False  # around the mask
-    mask_margin: float = Field(0.25, ge=0, le=2)
-    patches: int = Field(0, ge=0, le=64)
-    seed: NonNegativeInt = 0
-    size: int = Field(512, ge=8, le=8000)
-    square: Literal["pad", "stretch", "crop"] = "pad"  # Stretching would change shapes.
-
-    @field_validator("crop", mode="before")
-    @classmethod
-    def _four_numbers(cls, box: object) -> object:
-        box = box.split(",") if isinstance(box, str) else box
-        if isinstance(box, Sequence) and len(box) != 4:
-            raise ValueError(f"{list(box)} is not four numbers. Give left, top, right, bottom.")
-        return box
-
-    @field_validator("crop")
-    @classmethod
-    def _has_area(cls, box: Box | None) -> Box | None:
-        if box and not (box[0] < box[2] and box[1] < box[3]):
-            raise ValueError(f"{list(box)} is an empty box. Give left, top, right, bottom.")
-        return box
 
 
 @dataclass(frozen=True)
@@ -58,6 +29,8 @@ class View:
     mask: bytes | None
     source_hash: str
     stored_hash: str
+    signatures: Signatures
+    """[1, WIDTH] of the frame, or [2, WIDTH] of the frame and of the part of it that is stored."""
     skipped_frames: int = 0
 
 
@@ -118,26 +91,35 @@ def pair_masks(paths: Sequence[Path], masks: Sequence[Path]) -> list[Sequence[Pa
 
 def prepare(file: File, masks: Sequence[File], preparation: Preparation) -> list[View]:
     """The views that one file gives. Raises UnreadableImage."""
+    if preparation.decoder == 1:
+        frames = first_decoder.read_frames(file, masks, preparation.frames)
+    else:
+        frames = decoding.read_frames(file, masks, preparation)
+    is_part = preparation.crop or preparation.ultrasound or preparation.cut or preparation.patches
     views: list[View] = []
-    for frame in read_frames(file, preparation.frames):
-        source_hash = _pixel_hash(frame.image)
-        mask = _union(masks, frame.image.size) if masks else None
-        for image, own_mask in _transformed(file, frame, mask, source_hash, preparation):
+    for frame in frames:
+        source_hash, whole = _pixel_hash(frame.image), signature(frame.image)
+        for image, mask in _transformed(file, frame, source_hash, preparation):
             unchanged = image is frame.image
             view = View(
                 image=frame.jpeg if unchanged and frame.jpeg else _netpbm(image),
-                mask=_netpbm(own_mask) if own_mask else None,
+                mask=_netpbm(mask) if mask else None,
                 source_hash=source_hash,
                 stored_hash=source_hash if unchanged else _pixel_hash(image),
-                skipped_frames=0 if views else max(0, frame.total - preparation.frames),
+                signatures=np.stack([whole, signature(image)] if is_part else [whole]),
+                skipped_frames=0 if views else frame.skipped,
             )
             views.append(view)
     return views
 
 
+def stored_image(encoded: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(encoded), formats=("PPM", "JPEG"))
+
+
 def square(encoded: bytes, size: int, preparation: Preparation) -> NDArray[np.uint8]:
     """A stored view as uint8 [size, size, 3]."""
-    image: Image.Image = Image.open(io.BytesIO(encoded), formats=("PPM", "JPEG"))
+    image = stored_image(encoded)
     if preparation.square != "stretch":
         side = (max if preparation.square == "pad" else min)(image.size)
         x, y = (image.width - side) // 2, (image.height - side) // 2
@@ -153,15 +135,19 @@ def square_mask(encoded: bytes | None, size: int, preparation: Preparation) -> N
 
 
 def _transformed(
-    file: File, frame: Frame, mask: Image.Image | None, source_hash: str, steps: Preparation
+    file: File, frame: Frame, source_hash: str, steps: Preparation
 ) -> Iterator[tuple[Image.Image, Image.Image | None]]:
-    image, box = frame.image, None
+    image, mask, box = frame.image, frame.mask, None
     if steps.crop:
         if steps.crop[2] > image.width or steps.crop[3] > image.height:
             raise file.refusal(
                 f"{image.width} × {image.height} pixels do not hold the crop {steps.crop}"
             )
         image, mask = image.crop(steps.crop), mask and mask.crop(steps.crop)
+    if abs(frame.aspect - 1) > 0.01:  # The coarser axis is stretched, so that no detail is lost.
+        wider, taller = max(1, 1 / frame.aspect), max(1, frame.aspect)
+        size = round(image.width * wider), round(image.height * taller)
+        image, mask = _resized(image, size), mask and _resized(mask, size)
     if steps.ultrasound:
         from cbmtune.datasets.images import ultrasound
 
@@ -204,18 +190,6 @@ def _patch_boxes(source_hash: str, steps: Preparation) -> Iterator[Box]:
             int.from_bytes(draw[at : at + 8]) % (_PATCH_CANVAS - _PATCH_SIDE + 1) for at in (0, 8)
         )
         yield x, y, x + _PATCH_SIDE, y + _PATCH_SIDE
-
-
-def _union(masks: Sequence[File], size: tuple[int, int]) -> Image.Image:
-    marked = np.zeros(size[::-1], bool)
-    for mask in masks:
-        [frame] = read_frames(mask, 1)
-        if frame.image.size != size:
-            raise mask.refusal(f"a mask of {frame.image.size} pixels for an image of {size}")
-        levels = np.asarray(frame.image.convert("L"))
-        # Low values are region numbers in a label map, but soft edges in a 0 to 255 mask.
-        marked |= levels > (31 if levels.max() > 127 else 0)
-    return Image.fromarray(marked.astype(np.uint8) * 255)
 
 
 def _resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:

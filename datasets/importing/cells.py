@@ -1,13 +1,12 @@
 """A column's cells as comparable words, one per subject."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cached_property
 
 from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.importing.lookalikes import lookalikes
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.spreadsheet.tables import Table
 from cbmtune.datasets.words import fold, missing_markers, spellings, tidy
@@ -51,6 +50,12 @@ class Cells:
         """How many of the subjects' rows hold each word."""
         return Counter(filter(None, [self.words[row] for rows in self.members for row in rows]))
 
+    @cached_property
+    def blank_rows(self) -> set[int]:
+        """The rows of the subjects for whom nothing at all is written in this column."""
+        blank = (rows for rows in self.members if all(self.words[row] == "" for row in rows))
+        return {row for rows in blank for row in rows}
+
     def place(self, word: str | None) -> str:
         """Where a subject first has this word, for a message."""
         row = next(row for rows in self.members for row in rows if self.words[row] == word)
@@ -65,23 +70,30 @@ class Cells:
         ]
 
     def lookalikes(self) -> list[str]:
-        """Values that differ in spacing or a plural, or are a rare slip of a common value."""
-        words = [word for word in self.counts if re.search(r"[^\W\d_]{3}", word)]
-        alike = defaultdict(list)
-        for word in words:
-            alike[re.sub(r"[\s_.-]+", "", word).removesuffix("s")].append(word)
-        common = [word for word in words if self.counts[word] >= 5]
-        for word in words:
-            if self.counts[word] <= 2 and not re.search(r"\d", word):
-                near = get_close_matches(word, common, n=1, cutoff=0.8)
-                known = any(word in each and len(each) > 1 for each in alike.values())
-                if near and not known:
-                    alike[f"\0{word}"] = [*near, word]
+        """The sets of values that seem to be one, each as a line for the audit."""
         return [
             f"{self.name}: " + " / ".join(f"'{self.spelling[w]}' ({self.counts[w]})" for w in each)
-            for each in alike.values()
-            if len(each) > 1
+            for each in lookalikes(self.counts)
         ]
+
+    def refuse_uncertain_code(self, recipe: Recipe) -> None:
+        """1, -1 and blanks have two common readings, and the user must choose between them."""
+        rule, words = recipe.column(self.name), self.counts.keys()
+        is_settled = rule.kind or rule.values or rule.bins or "-1" in map(fold, rule.map)
+        if is_settled or not {"-1"} <= words <= {"1", "0", "-1"} or not self.blank_rows:
+            return
+        blank = rule.blank or (recipe.blank if "blank" in recipe.model_fields_set else None)
+        if "0" not in words and blank == "missing":
+            return
+        first = (
+            f"If -1, 0 and 1 are three grades, add --categorical '{self.name}'."
+            if "0" in words
+            else "If -1 means no and a blank means not recorded, add --blank missing."
+        )
+        raise UserError(
+            f"{self.place('-1')}, and other cells are blank. {first} If -1 means uncertain and a "
+            f"blank means no, as in chest X-ray tables, add --map '{self.name}:-1=' --blank absent."
+        )
 
     def _merged(self, rows: Sequence[int], meaning: Callable[[str], Hashable]) -> str | None:
         said = {meaning(word): (row, word) for row in reversed(rows) if (word := self.words[row])}

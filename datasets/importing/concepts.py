@@ -40,6 +40,7 @@ def encode_column(cells: Cells, recipe: Recipe) -> Encoded:
         raise UserError(f"{cells.name} is empty for every subject. Leave it out of --concepts.")
     if rule.separators:
         return _multi_label(cells, rule, absent)
+    cells.refuse_uncertain_code(recipe)
     if rule.values or rule.kind == "categorical":
         return _categories(cells, rule, absent)
     numeric = rule.kind == "continuous" or bool(rule.bins)

@@ -14,13 +14,13 @@ from PIL import Image
 from cbmtune.cluster.storage.paths import cache_home
 from cbmtune.cluster.storage.uris import Store, open_store
 from cbmtune.datasets.format.manifest import FORMAT, MANIFEST
-from cbmtune.datasets.images.decoding import File
-from cbmtune.datasets.images.preparation import Preparation
+from cbmtune.datasets.images.frames import File
+from cbmtune.datasets.images.steps import DECODER, Preparation
 from cbmtune.datasets.importing.cohort import Cohort, Source, Subject
 from cbmtune.datasets.importing.writer import Options, write_dataset
 from cbmtune.datasets.schema import Concept, Schema
 
-_EDITION = 3
+_EDITION = 4
 _SUBJECTS = 600
 _PAIRS = ((0, 6), (1, 7), (2, 3), (4, 9), (5, 8))
 _MISSING_SHARE = 0.03
@@ -34,7 +34,7 @@ def builtin_store() -> Store:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             if not store.exists(MANIFEST):
-                write_dataset(_cohort(), Preparation(size=8), store, Options())
+                write_dataset(_cohort(), Preparation(size=8, decoder=DECODER), store, Options())
     return store
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from natsort import natsorted
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.datasets.images.decoding import File
+from cbmtune.datasets.format.audit import Finding, finding
+from cbmtune.datasets.images.frames import File
 from cbmtune.datasets.images.preparation import pair_masks
 from cbmtune.datasets.importing.cells import Members
-from cbmtune.datasets.importing.cohort import Finding, Source, finding
+from cbmtune.datasets.importing.cohort import Source
 from cbmtune.datasets.importing.patterns import Finder, Pattern, natural_order
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.spreadsheet.tables import Table
@@ -27,44 +28,58 @@ class Matches:
 
 def match_files(table: Table, recipe: Recipe, members: Members) -> Matches:
     finder = Finder()
-    images = _Search(finder, table, recipe.images)
+    searches = [_Search(finder, table, pattern) for pattern in recipe.images]
     masks = _Search(finder, table, recipe.mask) if recipe.mask else None
-    mask_files = masks.files if masks else set()
+    matched = set().union(*(search.files for search in searches))
     unwanted = {
         path
-        for path in images.files
+        for path in matched
         if table.unwanted_images and {fold(path.name), fold(path.stem)} & table.unwanted_images
     }
-    not_views = mask_files | unwanted
-    images.check_claims(members)
+    not_views = unwanted | (masks.files if masks else set())
+    for search in searches:
+        search.check_claims(members)
 
-    sources, no_image, no_mask = [], [], []
+    sources, no_image, no_mask, incomplete = [], [], [], []
     for rows in members:
-        own: dict[Path, Source] = {}
+        masks_of: dict[Path, list[Path]] = {}
         for row in rows:
-            paths = [path for path in images.found[row] if path not in not_views]
+            found = (path for search in searches for path in search.found[row])
+            paths = [path for path in dict.fromkeys(found) if path not in not_views]
             own_masks = masks.found[row] if masks else []
             if not paths:
-                no_image.append(images.sought(row))
+                no_image.append(searches[0].sought(row))
             elif masks and recipe.cut and not own_masks:
                 no_mask.append(masks.sought(row))
             else:
                 for path, paired in zip(paths, pair_masks(paths, own_masks), strict=True):
-                    known = own[path].masks if path in own else ()
-                    own[path] = Source(File(path), (*known, *map(File, paired)))
-        sources.append(tuple(own[path] for path in natural_order(list(own))))
-    if not any(sources):
+                    masks_of.setdefault(path, []).extend(paired)
+        views: list[Path] = []
+        for search in searches:
+            own = {path for row in rows for path in search.found[row] if path in masks_of}
+            views += natural_order(list(own.difference(views)))
+            if masks_of and not own:
+                incomplete.append(search.sought(rows[0]))
+        sources.append(tuple(Source(File(v), tuple(map(File, masks_of[v]))) for v in views))
+    if unmatched := [search for search in searches if not search.files - not_views]:
+        no_image, no_mask = [unmatched[0].sought(members[0][0])], []
+    if unmatched or not any(sources):
         what, example = ("mask", no_mask[0]) if no_mask else ("image", no_image[0])
         raise UserError(
             f"No row has its {what}. Tried {example} in {table.folders[members[0][0]]}. "
             "A pattern is relative to the table's folder."
         )
 
-    strays = images.others() - not_views
+    strays = set().union(*(search.others() for search in searches)) - matched - not_views
     return Matches(
         sources,
         [
             *finding("no-image", "Rows left out with no image", no_image),
+            *finding(
+                "missing-view",
+                "Subjects with no image for one of the patterns; their later views move up",
+                incomplete,
+            ),
             *finding("no-mask", "Rows left out with no mask", no_mask),
             *finding("unwanted", "Images left out as montages", _names(unwanted)),
             *finding("no-row", "Images that belong to no row", _names(strays)),

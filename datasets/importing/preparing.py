@@ -5,8 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from cbmtune.datasets.images.decoding import File, UnreadableImage
-from cbmtune.datasets.images.preparation import Preparation, View, prepare
+from cbmtune.datasets.images.frames import File, UnreadableImage
+from cbmtune.datasets.images.preparation import View, prepare
+from cbmtune.datasets.images.steps import Preparation
 from cbmtune.datasets.importing.cohort import Source, Subject
 from cbmtune.datasets.threads import in_order, in_threads
 

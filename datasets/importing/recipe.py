@@ -15,7 +15,7 @@ from pydantic import (
 
 from cbmtune.cluster.documents import parse_yaml, validate
 from cbmtune.cluster.errors import UserError
-from cbmtune.datasets.images.preparation import Preparation
+from cbmtune.datasets.images.steps import Steps
 from cbmtune.datasets.importing.patterns import Pattern
 from cbmtune.datasets.schema import Frozen
 from cbmtune.datasets.words import fold
@@ -32,6 +32,11 @@ def _as_list(value: object) -> object:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return [value] if isinstance(value, int | float) else value
+
+
+def _one_or_more(value: object) -> object:
+    """A pattern may hold commas, so it is never split."""
+    return [value] if isinstance(value, str) else value
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
@@ -58,7 +63,7 @@ class Column(Frozen):
         return self
 
 
-class Recipe(Preparation):
+class Recipe(Steps):
     """`table` is one file, or a file per split. A public data set has a `folder` instead."""
 
     table: Path | dict[Text, Path] | None = None
@@ -66,10 +71,11 @@ class Recipe(Preparation):
     folder: Path | None = None
     concept_set: Literal[312, 112] = 312
     sheet: Text | None = None
-    images: str = ""
+    images: Annotated[tuple[str, ...], BeforeValidator(_one_or_more)] = ()
     mask: str | None = None
     id: Text | None = None
     group: Text | None = None
+    not_patient: Texts = ()
     label: Text = ""
     classes: dict[Text, Texts] = Field(default_factory=dict)
     concepts: Texts = ()
@@ -82,6 +88,7 @@ class Recipe(Preparation):
     split: Text | None = None
     test: float | None = Field(None, gt=0, lt=1)
     cut: bool = True
+    like: Annotated[str, BeforeValidator(str)] | None = None
     skip_unreadable: bool = False
 
     @field_validator("classes", mode="before")
@@ -97,15 +104,15 @@ class Recipe(Preparation):
         return named
 
     @property
-    def preparation(self) -> Preparation:
-        steps = {name: getattr(self, name) for name in Preparation.model_fields}
-        return Preparation(**steps | {"cut": self.cut and self.mask is not None})
+    def steps(self) -> Steps:
+        steps = {name: getattr(self, name) for name in Steps.model_fields}
+        return Steps(**steps | {"cut": self.cut and self.mask is not None})
 
     @property
     def wanted(self) -> list[str]:
         """The columns that a table must have."""
         named = [self.id, self.group, self.label, self.fold, self.split, *self.concepts, *self.keep]
-        for pattern in filter(None, (self.images, self.mask)):
+        for pattern in filter(None, (*self.images, self.mask)):
             named += Pattern.parse(pattern).columns
         return list(dict.fromkeys(filter(None, named)))
 
@@ -115,7 +122,7 @@ class Recipe(Preparation):
     def given(self) -> dict[str, Any]:
         """The options that were set, as plain data in the order of a recipe file."""
         options = self.model_dump(mode="json", exclude_unset=True)
-        return dict(sorted(options.items(), key=lambda item: item[0] in Preparation.model_fields))
+        return dict(sorted(options.items(), key=lambda item: item[0] in Steps.model_fields))
 
     def with_defaults(self, **defaults: object) -> "Recipe":
         return make_recipe(defaults, self.given(), "import")
@@ -150,7 +157,10 @@ def anchored(recipe: Recipe, folder: Path) -> Recipe:
         return (folder / paths.expanduser()).absolute()
 
     located = {"table": recipe.table, "folder": recipe.folder}
-    return recipe.model_copy(update={key: anchor(at) for key, at in located.items() if at})
+    absolute = {key: anchor(at) for key, at in located.items() if at}
+    if recipe.like and "://" not in recipe.like:
+        absolute["like"] = str(anchor(Path(recipe.like)))
+    return recipe.model_copy(update=absolute)
 
 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.datasets.images.decoding import File
+from cbmtune.datasets.images.frames import File
 from cbmtune.datasets.importing.cohort import Source
 from cbmtune.datasets.importing.matching import match_files
 from cbmtune.datasets.importing.patterns import Pattern, natural_order
@@ -55,7 +55,7 @@ def find_scans(
                 "--images '{case}.png'. For one subject's images, leave out --out."
             )
         return [Scan(name, [Source(File(source / name))]) for name in _listing(source)]
-    options = {"images": images[0] if len(images) == 1 else images, "mask": mask, "id": id}
+    options = {"images": images, "mask": mask, "id": id}
     recipe = make_recipe(options | {"keep": columns, "cut": False}, {}, "predict")
     if source.is_dir():
         table = _names_as_table(source, images[0], mask)

@@ -1,6 +1,5 @@
 """Which split and which given fold each subject is in."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,34 +8,33 @@ import numpy as np
 from natsort import natsorted
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.datasets.folds import classes_by_group, rarest_class
-from cbmtune.datasets.format.manifest import digest, is_sealed
+from cbmtune.datasets.format.manifest import digest
+from cbmtune.datasets.groups import Indices, classes_by_group, connected, rarest_class, tied_pairs
 from cbmtune.datasets.importing.cells import Cells
-from cbmtune.datasets.importing.cohort import Subject, join_groups
-from cbmtune.datasets.threads import in_threads
-from cbmtune.datasets.words import some
+from cbmtune.datasets.importing.cohort import Subject
+from cbmtune.datasets.importing.split_names import is_for_development, is_sealed, usual_name
 
-_USUAL_NAMES = {
-    **dict.fromkeys(["train", "training", "development", "all"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
-    **dict.fromkeys(["test", "testing", "holdout", "hold-out", "held-out", "hold out"], "test"),
-}
+_HOLDOUT = ("holdout", "hold-out", "held-out", "hold out")
 
 
-def given_splits(cells: Cells) -> list[str]:
-    """Each subject's split. Unless the names show which to seal, nothing is guessed."""
+def given_splits(cells: Cells, way_out: str) -> list[str]:
+    """Each subject's split. A name that does not show whether to seal it is refused.
 
-    def name(word: str) -> str:
-        return _USUAL_NAMES.get(word, word)
-
-    splits = [name(word) for word in required(cells, cells.agreed(name), "split")]
-    names = list(dict.fromkeys(splits))
-    if not any(map(is_sealed, names)) and not set(names) <= {"train", "val"}:
-        raise UserError(
-            f"The splits are {some(names)}, and none is called test. Name the one that sweeps must "
-            "not read 'test'; for a column, use --map 'COLUMN:OLD=test'."
-        )
-    return splits
+    `way_out` says how to rename the split `{old}` to `{new}`.
+    """
+    words = required(cells, cells.agreed(usual_name), "split")
+    names = {word: usual_name(word) for word in dict.fromkeys(words)}
+    for word, name in names.items():
+        if not is_sealed(name) and not is_for_development(name):
+            old = cells.spelling[word]
+            train, test = (way_out.format(old=old, new=new) for new in ("train", f"test {old}"))
+            raise UserError(
+                f"{cells.place(word)}, which does not say whether sweeps may train on it. "
+                f"If they may, use {train}. To seal it, use {test}."
+            )
+    if "test" not in names.values():
+        names |= {word: "test" for word in names if word in _HOLDOUT}
+    return [names[word] for word in words]
 
 
 def given_folds(cells: Cells, splits: Sequence[str]) -> list[int]:
@@ -60,13 +58,15 @@ def required(cells: Cells, words: Sequence[str | None], role: str) -> list[str]:
     return list(filter(None, words))
 
 
-def seal_share(subjects: Sequence[Subject], share: float, seed: int) -> list[Subject]:
+def seal_share(
+    subjects: Sequence[Subject], sharing: Indices, share: float, seed: int
+) -> list[Subject]:
     """Move about this share of each class to the test split, by whole groups.
 
-    Copies of a file tie their subjects together first, so that they land on one side.
+    `sharing` holds the pairs of subjects that share an image, which land on one side.
     """
-    roots = join_groups(in_threads(_ties, subjects))
-    groups = np.unique(roots, return_inverse=True)[1]
+    given = tied_pairs([subject.group] for subject in subjects)
+    groups = np.unique(connected(len(subjects), given, sharing), return_inverse=True)[1]
     labels = np.array([subject.label for subject in subjects])
     strata = rarest_class(classes_by_group(labels, groups, labels.max() + 1))
     members = defaultdict(list)
@@ -87,14 +87,3 @@ def seal_share(subjects: Sequence[Subject], share: float, seed: int) -> list[Sub
         replace(subject, split="test", fold=-1) if group in sealed else subject
         for subject, group in zip(subjects, groups.tolist(), strict=True)
     ]
-
-
-def _ties(subject: Subject) -> list[str | bytes]:
-    ties: list[str | bytes] = [subject.group]
-    for source in subject.sources:
-        try:
-            with source.image.path.open("rb") as file:
-                ties.append(hashlib.file_digest(file, "sha256").digest())
-        except OSError:
-            continue  # Preparing the image reports it.
-    return ties

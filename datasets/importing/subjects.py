@@ -8,25 +8,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.datasets.format.audit import Finding, finding
+from cbmtune.datasets.groups import tied_pairs
 from cbmtune.datasets.importing.cells import Cells, Members
-from cbmtune.datasets.importing.classes import found_classes, named_classes
-from cbmtune.datasets.importing.cohort import Cohort, Finding, Subject, finding, join_groups
+from cbmtune.datasets.importing.classes import found_classes, named_classes, with_blanks_read
+from cbmtune.datasets.importing.cohort import Cohort, Subject
 from cbmtune.datasets.importing.concepts import Encoded, encode_column
 from cbmtune.datasets.importing.kept_columns import kept_columns
 from cbmtune.datasets.importing.matching import match_files
+from cbmtune.datasets.importing.option_checks import check_columns
+from cbmtune.datasets.importing.patients import (
+    HEADER_PATIENT,
+    Names,
+    is_nobody,
+    join_patients,
+    placeholders,
+)
 from cbmtune.datasets.importing.patterns import Pattern
 from cbmtune.datasets.importing.recipe import Recipe
-from cbmtune.datasets.importing.splits import given_folds, given_splits, required, seal_share
+from cbmtune.datasets.importing.splits import given_folds, given_splits, required
 from cbmtune.datasets.schema import Schema
-from cbmtune.datasets.spreadsheet.tables import PATIENT_COLUMN, Table
+from cbmtune.datasets.spreadsheet.patient_columns import may_name_patients
+from cbmtune.datasets.spreadsheet.tables import Table
 from cbmtune.datasets.words import fold, tidy
 
 
 def build_cohort(table: Table, recipe: Recipe) -> Cohort:
-    _check_roles(table, recipe)
+    check_columns(table, recipe)
     everyone, findings = _identify(table, recipe)
     class_values = [value for values in recipe.classes.values() for value in values]
     labels = Cells.read(table, recipe.label, recipe, list(everyone.values()), keep=class_values)
+    labels = with_blanks_read(labels, recipe)
     labelled = _labelled(everyone, labels, recipe, findings)
 
     matches = match_files(table, recipe, list(labelled.values()))
@@ -41,16 +53,12 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
     encoded = [
         encode_column(Cells.read(table, name, recipe, members), recipe) for name in recipe.concepts
     ]
-    findings += _oddities(labels, encoded)
+    findings += _oddities(labels, encoded) + _unused_maps(table, recipe)
 
     splits = _splits(table, recipe, members)
     groups, folds = list(sources), [-1] * len(members)
     if recipe.group:
-        cells = Cells.read(table, recipe.group, recipe, members)
-        groups = [cells.spelling[word] for word in required(cells, cells.agreed(), "group")]
-    else:
-        firsts, found = _patients(table, recipe, members)
-        groups, findings = [groups[first] for first in firsts], findings + found
+        groups = _given_groups(Cells.read(table, recipe.group, recipe, members), groups, findings)
     if recipe.fold:
         folds = given_folds(Cells.read(table, recipe.fold, recipe, members), splits)
     subjects = [
@@ -58,32 +66,16 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
         for at, (name, own) in enumerate(sources.items())
     ]
     concepts = tuple(concept for column in encoded for concept in column.concepts)
-    return Cohort(
+    cohort = Cohort(
         Schema(classes=classes.names, concepts=concepts),
-        seal_share(subjects, recipe.test, recipe.seed) if recipe.test else subjects,
+        subjects,
         np.hstack([column.values for column in encoded]),
         _certainties(table, recipe, members),
         findings,
         kept_columns(table, recipe, members),
+        {recipe.group: tied_pairs([group] for group in groups)} if recipe.group else {},
     )
-
-
-def _check_roles(table: Table, recipe: Recipe) -> None:
-    times = Counter(map(fold, recipe.concepts))
-    if fold(recipe.label) in times:
-        raise UserError(f"{recipe.label} is the label. Leave it out of --concepts.")
-    if twice := [name for name in recipe.concepts if times[fold(name)] > 1]:
-        raise UserError(f"--concepts names {twice[0]} twice. Name it once.")
-    if sum(map(bool, (table.splits, recipe.split, recipe.test))) > 1:
-        raise UserError(
-            "The splits are given in more than one way. Keep one of: named tables or a public "
-            "data set's own splits, --split, --test."
-        )
-    used = {fold(name) for name in [*recipe.wanted, *table.columns]}
-    for name in recipe.columns:
-        if fold(name) not in used:
-            advice = nearest(name, recipe.wanted)
-            raise UserError(f"There is a rule for '{name}', a column that is not used. {advice}")
+    return join_patients(cohort, _patient_columns(table, recipe, members))
 
 
 def _identify(table: Table, recipe: Recipe) -> tuple[dict[str, list[int]], list[Finding]]:
@@ -91,9 +83,10 @@ def _identify(table: Table, recipe: Recipe) -> tuple[dict[str, list[int]], list[
     subjects: dict[str, list[int]] = defaultdict(list)
     if not recipe.id:
         seen: Counter[str] = Counter()
-        columns = map(table.column, dict.fromkeys(Pattern.parse(recipe.images).columns))
-        for row, cells in enumerate(zip(*columns, strict=True)):
-            name = first = " ".join(map(tidy, cells))
+        patterns = [dict.fromkeys(Pattern.parse(text).columns) for text in recipe.images]
+        by_pattern = (zip(*map(table.column, names), strict=True) for names in patterns)
+        for row, choices in enumerate(zip(*by_pattern, strict=True)):
+            name = first = " ".join(map(tidy, next(filter(all, choices), choices[0])))
             while name in subjects:
                 seen[first] += 1
                 name = f"{first} ({seen[first] + 1})"
@@ -101,8 +94,10 @@ def _identify(table: Table, recipe: Recipe) -> tuple[dict[str, list[int]], list[
         return subjects, []
 
     ids = Cells.read(table, recipe.id, recipe, [])
+    repeated = (word for word, count in Counter(ids.words).items() if word and count > 1)
+    nobody = set(filter(is_nobody, repeated))
     for row, word in enumerate(ids.words):
-        subjects[ids.spelling[word] if word else ""].append(row)
+        subjects[ids.spelling[word] if word and word not in nobody else ""].append(row)
     nameless = [table.places[row] for row in subjects.pop("", [])]
     typed = table.column(recipe.id)
     spelt = ({tidy(typed[row]) for row in rows} for rows in subjects.values() if len(rows) > 1)
@@ -151,33 +146,53 @@ def _labelled(
 
 def _splits(table: Table, recipe: Recipe, members: Members) -> list[str]:
     if recipe.split:
-        return given_splits(Cells.read(table, recipe.split, recipe, members))
+        way_out = f"--map '{recipe.split}:{{old}}={{new}}'"
+        return given_splits(Cells.read(table, recipe.split, recipe, members), way_out)
     if table.splits:
         own = replace(table, columns={"the split": table.splits})
-        return given_splits(Cells.read(own, "the split", recipe, members))
+        return given_splits(Cells.read(own, "the split", recipe, members), "the name '{new}'")
     return ["train"] * len(members)
 
 
-def _patients(table: Table, recipe: Recipe, members: Members) -> tuple[list[int], list[Finding]]:
-    """Each subject's group by the columns that seem to name patients, as its first subject.
+def _given_groups(cells: Cells, ids: Sequence[str], findings: list[Finding]) -> list[str]:
+    """Each subject's group. One whose patient is withheld, as by `ANONYMOUS`, is in its own."""
+    words = ["?" if word is None else word for word in cells.agreed()]
+    counts = Counter(required(cells, words, "group"))
+    nobody = placeholders(counts)
+    findings += finding(
+        "placeholders",
+        "Values that name no patient, and so join nobody",
+        (f"{cells.name}: '{word}' ({counts[word]:,})" for word in sorted(nobody)),
+    )
+    return [
+        f"({name})" if word in nobody else cells.spelling[word]
+        for word, name in zip(words, ids, strict=True)
+    ]
 
-    Their values may identify people, and the user has not asked for them, so none is kept.
-    """
-    roles = [recipe.label, recipe.fold, recipe.split, *recipe.concepts]
-    names = {fold(name): name for name in filter(PATIENT_COLUMN.fullmatch, table.columns)}
-    ties: list[set[tuple[str, str]]] = [set() for _ in members]
-    cases = []
-    for name in (names[key] for key in sorted(names.keys() - map(fold, filter(None, roles)))):
+
+def _patient_columns(table: Table, recipe: Recipe, members: Members) -> dict[str, Names]:
+    for name in recipe.not_patient:
+        if fold(name) not in map(fold, [*table.columns, HEADER_PATIENT]):
+            advice = nearest(name, filter(may_name_patients, [*table.columns, HEADER_PATIENT]))
+            raise UserError(f"--not-patient has no effect: '{name}' groups nobody. {advice}")
+    roles = [recipe.id, recipe.group, recipe.label, recipe.fold, recipe.split, *recipe.concepts]
+    others = set(map(fold, filter(None, [*roles, *recipe.not_patient])))
+    names = {fold(name): name for name in filter(may_name_patients, table.columns)}
+    columns: dict[str, Names] = {}
+    for name in (names[key] for key in sorted(names.keys() - others)):
         words = Cells.read(table, name, recipe, members).words
-        own = [{word for row in rows if (word := words[row])} for rows in members]
-        subjects = Counter(word for each in own for word in each)
-        repeated = sum(count > 1 for count in subjects.values())
-        if repeated and len(subjects) > 2:  # Two values tell cases from controls.
-            cases.append(f"{name}: {repeated:,} values belong to several subjects")
-            for tied, each in zip(ties, own, strict=True):
-                tied.update((name, word) for word in each)
-    summary = "Columns taken to name patients, whose subjects stay together; --group overrides that"
-    return join_groups(ties).tolist(), finding("grouped", summary, cases)
+        columns[name] = [frozenset(filter(None, (words[row] for row in rows))) for rows in members]
+    return columns
+
+
+def _unused_maps(table: Table, recipe: Recipe) -> list[Finding]:
+    """These are not refused, since one recipe may serve several tables."""
+    cases = []
+    for name, rule in recipe.columns.items():
+        if rule.map and not rule.separators and fold(name) in map(fold, table.columns):
+            words = set(map(fold, set(table.column(name))))
+            cases += [f"{name}: '{old}'" for old in rule.map if fold(old) not in words]
+    return finding("unused-maps", "Values of --map that occur nowhere in their column", cases)
 
 
 def _oddities(labels: Cells, encoded: Sequence[Encoded]) -> list[Finding]:

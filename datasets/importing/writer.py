@@ -8,13 +8,14 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.uris import Store
+from cbmtune.datasets.format.audit import Audit, Finding, finding
 from cbmtune.datasets.format.manifest import (
     MANIFEST,
     PART_NAME,
@@ -23,14 +24,18 @@ from cbmtune.datasets.format.manifest import (
     Shard,
     Split,
     digest,
-    is_sealed,
 )
-from cbmtune.datasets.format.shards import Index, encode_index, encode_shard
-from cbmtune.datasets.images.preparation import Preparation, View
-from cbmtune.datasets.importing.cohort import Cohort, Finding, Subject, finding
+from cbmtune.datasets.format.shards import Index, encode_index, encode_shard, encode_signatures
+from cbmtune.datasets.images.preparation import View
+from cbmtune.datasets.images.signature import Signatures
+from cbmtune.datasets.images.steps import Preparation
+from cbmtune.datasets.importing.auditing import audit
+from cbmtune.datasets.importing.cohort import Cohort, Subject
+from cbmtune.datasets.importing.duplicates import Digests, Duplicates
 from cbmtune.datasets.importing.indexing import Stored, build_index
 from cbmtune.datasets.importing.preparing import Prepared, prepare_all
-from cbmtune.datasets.inspection.audit import Audit, audit
+from cbmtune.datasets.importing.split_names import is_sealed
+from cbmtune.datasets.readers import refuse_if_in_use
 
 SHARD_BYTES = 16 << 20
 
@@ -54,6 +59,7 @@ def check_destination(store: Store, overwrite: bool) -> None:
         raise UserError(f"{store.uri} exists already. Choose another --out, or add --overwrite.")
     if b"cbm_tune_data" not in store.read(MANIFEST) and not _parts(store):
         raise UserError(f"{store.uri}/{MANIFEST} is not from cbm-tune. Choose another --out.")
+    refuse_if_in_use(store)
 
 
 def write_dataset(
@@ -63,6 +69,7 @@ def write_dataset(
     writer = _Writer(store)
     try:
         manifest, report = writer.write(cohort, preparation, options)
+        refuse_if_in_use(store)  # A sweep may have started since `check_destination`.
     except BaseException:
         with suppress(UserError):
             _delete(store, writer.written - before)
@@ -97,17 +104,24 @@ class _Writer:
         self, cohort: Cohort, preparation: Preparation, options: Options
     ) -> tuple[Manifest, Audit]:
         self._write_views(cohort.subjects, preparation, options)
-        index = build_index(cohort, self.stored)
-        names = [each.subject.split for each in self.stored]
-        hashes = [image for each in self.stored for image in each.stored_hashes]
-        findings = [*cohort.findings, *self._findings(preparation)]
-        report = audit(cohort.schema, index, names, hashes, findings)
-        kept = {n: len(set(c) - {""}) for n, c in zip(cohort.kept, index.kept.T, strict=True)}
-        report = report.model_copy(update={"recipe": options.recipe, "kept": kept})
+        duplicates = Duplicates.among([each.digests for each in self.stored])
+        index = build_index(cohort, self.stored, duplicates)
+        names = np.array([each.subject.split for each in self.stored])
+        cohort = replace(cohort, findings=[*cohort.findings, *self._findings(preparation)])
+        report = audit(cohort, index, names.tolist(), duplicates)
+        report = report.model_copy(update={"recipe": options.recipe})
 
-        meaning = digest(cohort.schema.model_dump_json().casefold(), preparation.model_dump_json())
+        # The pixels' hashes cover the intensity scale. Leaving it out here keeps the fingerprint
+        # that release 0.1.0 gave to the same pixels, and so keeps that release's runs valid.
+        steps = preparation.model_dump_json(exclude={"window", "decoder", "scales"})
+        meaning = digest(cohort.schema.model_dump_json().casefold(), steps)
         splits = [
-            self._write_split(name, index.where(np.array(names) == name), meaning)
+            self._write_split(
+                name,
+                index.where(names == name),
+                duplicates.signatures[names[duplicates.subjects] == name],
+                meaning,
+            )
             for name in self.shards
         ]
         manifest = Manifest(
@@ -154,15 +168,8 @@ class _Writer:
         masks = b"".join(view.mask or b"" for view in views)
         self.waiting[subject.id] = views
         self.waiting_bytes += len(masks) + sum(len(view.image) for view in views)
-        self.stored.append(
-            Stored(
-                position,
-                subject,
-                source_hashes=tuple(view.source_hash for view in views),
-                stored_hashes=tuple(view.stored_hash for view in views),
-                mask_hash=hashlib.sha256(masks).hexdigest() if masks else "",
-            )
-        )
+        mask_hash = hashlib.sha256(masks).hexdigest() if masks else ""
+        self.stored.append(Stored(position, subject, Digests.of(views), mask_hash))
 
     def _flush(self) -> None:
         part = self._put("views", "arrow", encode_shard(self.waiting))
@@ -170,12 +177,12 @@ class _Writer:
         self.shards[self.stored[-1].subject.split].append(Shard(part=part, views=views))
         self.waiting, self.waiting_bytes = {}, 0
 
-    def _write_split(self, name: str, index: Index, meaning: str) -> Split:
+    def _write_split(self, name: str, index: Index, signatures: Signatures, meaning: str) -> Split:
         """The fingerprint covers pixels and annotations, but not their encoding or kept columns."""
         content = hashlib.sha256(meaning.encode())
         for each in self.stored:
             if each.subject.split == name:
-                content.update(" ".join([*each.stored_hashes, each.mask_hash]).encode())
+                content.update(" ".join([*each.digests.stored_hashes, each.mask_hash]).encode())
         for column in (column for key, column in vars(index).items() if key != "kept"):
             is_text = column.dtype.kind == "U"
             content.update(digest(column.tolist()).encode() if is_text else column.tobytes())
@@ -184,6 +191,8 @@ class _Writer:
             fingerprint=content.hexdigest()[:32],
             index=self._put("index", "arrow", encode_index(index)),
             shards=tuple(self.shards[name]),
+            sealed=is_sealed(name),
+            signatures=self._put("signatures", "arrow", encode_signatures(signatures)),
         )
 
     def _put(self, kind: str, suffix: str, content: bytes) -> Part:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from cbmtune.datasets.format.manifest import is_sealed
-from cbmtune.datasets.inspection.audit import Audit, ConceptCounts
+from cbmtune.datasets.format.audit import Audit, ConceptCounts
 from cbmtune.datasets.words import printable, some
 
 _MOST_CASES = 4
@@ -32,12 +31,13 @@ def _counts(audit: Audit, uri: str, everything: bool) -> Iterator[str]:
     if len(audit.classes) == 2:
         classes += f" (positive: {list(audit.classes)[1]})"
     splits = {
-        f"{name} (sealed)" if is_sealed(name) else name: n for name, n in audit.splits.items()
+        f"{name} (sealed)" if name in audit.sealed else name: n for name, n in audit.splits.items()
     }
     yield f"{uri}: {audit.subjects:,} subjects, {audit.views:,} views, {audit.groups:,} groups"
     yield f"  splits    {listed(splits)}"
     yield f"  classes   {classes}"
     yield "  views     " + listed({f"with {n}:": c for n, c in audit.views_per_subject.items()})
+    yield from (f"  scale     {kind}: {scale}" for kind, scale in audit.scales.items())
     if audit.kept:
         yield "  kept      " + ", ".join(f"{n} ({c:,} values)" for n, c in audit.kept.items())
     yield f"  concepts  {len(audit.concepts):,}"

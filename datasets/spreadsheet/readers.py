@@ -2,15 +2,19 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, time
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.words import fold
+
+if TYPE_CHECKING:
+    from python_calamine import CalamineSheet
 
 MAX_BYTES = 200_000_000
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -90,21 +94,17 @@ def _sheets(path: Path, chosen: str | None) -> list[tuple[str, Callable[[], Rows
         advice = nearest(chosen or "", book.sheet_names)
         raise UserError(f"{path.name} has no sheet '{chosen}'. {advice}")
     return [
-        (
-            f"{path.name} (sheet '{sheet.name}')",
-            partial(_sheet_rows, sheet.to_python(skip_empty_area=False), sheet.merged_cell_ranges),
-        )
-        for sheet in sheets
+        (f"{path.name} (sheet '{sheet.name}')", partial(_sheet_rows, sheet)) for sheet in sheets
     ]
 
 
-def _sheet_rows(
-    cells: Sequence[Sequence[object]],
-    merged: Iterable[tuple[tuple[int, int], tuple[int, int]]] | None,
-) -> Rows:
-    """A cell that is merged over several rows belongs to each of them."""
-    rows = [[_text(cell) for cell in row] for row in cells]
-    for (top, column), (bottom, _) in merged or ():
+def _sheet_rows(sheet: "CalamineSheet") -> Rows:
+    """A cell that is merged over several rows belongs to each of them, and an error is missing."""
+    from python_calamine import CellError
+
+    cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    rows = [["#N/A" if isinstance(c, CellError) else _text(c) for c in row] for row in cells]
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1]:
             if column < len(row):
                 row[column] = rows[top][column]

@@ -4,7 +4,6 @@ The header, the delimiter and the sheet are all found one way: by looking for th
 the columns which the user named.
 """
 
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,12 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.datasets.spreadsheet.patient_columns import may_name_patients
 from cbmtune.datasets.spreadsheet.readers import OpenQuote, Rows, readings
 from cbmtune.datasets.words import fold
 
-PATIENT_COLUMN = re.compile(
-    r"(patient|subject|participant|case)[ _.-]*(id|no|nr|number|name|code|#)?\.?|mrn", re.I
-)
 _HEADER_WITHIN = 100
 
 
@@ -56,9 +53,15 @@ def read_splits(paths: Mapping[str, Path], wanted: Sequence[str], sheet: str | N
     """Several tables as one, each of them a split."""
     tables = {split: read_table(path, wanted, sheet) for split, path in paths.items()}
     parts = list(tables.values())
-    names = [name for name in parts[0].columns if all(name in part.columns for part in parts)]
+    names = {fold(name): name for part in reversed(parts) for name in part.columns}
+
+    def cells(part: Table, name: str) -> Sequence[str]:
+        """Only some of the tables may have a column of patients."""
+        return part.column(name) if fold(name) in map(fold, part.columns) else [""] * len(part)
+
+    every = dict.fromkeys([*wanted, *names.values()])
     return Table(
-        columns={name: [cell for part in parts for cell in part.columns[name]] for name in names},
+        columns={name: [cell for part in parts for cell in cells(part, name)] for name in every},
         places=[place for part in parts for place in part.places],
         folders=[folder for part in parts for folder in part.folders],
         splits=[split for split, part in tables.items() for _ in part.places],
@@ -69,7 +72,7 @@ def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None) -> T
     """The wanted columns and any that names patients, without title, header and empty rows."""
     headers = [_Header.find(name, rows, wanted) for name, rows in readings(path, sheet)]
     best = max(headers, key=lambda header: header.merit)
-    patients = {name: at for at, name in enumerate(best.names) if PATIENT_COLUMN.fullmatch(name)}
+    patients = {name: at for at, name in enumerate(best.names) if may_name_patients(name)}
     positions = patients | {name: best.position(name) for name in wanted}
     if len(fitting := {each.source for each in headers if each.merit[0] == best.merit[0]}) > 1:
         names = " and ".join(sorted(fitting))

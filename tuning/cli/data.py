@@ -15,7 +15,12 @@ from cbmtune.cluster.errors import UserError
 @click.command("import", short_help="Make a data set from a table and its images.")
 @click.argument("sources", nargs=-1, required=True, metavar="TABLE")
 @click.option("--out", required=True, metavar="DATA", help="A folder or an s3:// URI.")
-@click.option("--images", metavar="PATTERN", help="A row's files, such as '{case}_*.jpg'.")
+@click.option(
+    "--images",
+    multiple=True,
+    metavar="PATTERN",
+    help="A row's files, such as '{case}_*.jpg'. Repeat it for more views, in order.",
+)
 @click.option("--label", metavar="COL", help="The column to predict.")
 @click.option("--concepts", multiple=True, metavar="A,B,C", help="The columns of findings.")
 @click.option(
@@ -27,6 +32,12 @@ from cbmtune.cluster.errors import UserError
 )
 @click.option("--id", metavar="COL", help="Rows that share it are one subject.")
 @click.option("--group", metavar="COL", help="What must never straddle folds, such as the patient.")
+@click.option(
+    "--not-patient",
+    multiple=True,
+    metavar="COL",
+    help="A column not to take for patients.",
+)
 @click.option("--keep", multiple=True, metavar="A,B", help="Columns to store for `evaluate --by`.")
 @click.option("--fold", metavar="COL", help="Your own folds.")
 @click.option("--split", metavar="COL", help="A column that says train, val or test.")
@@ -42,9 +53,15 @@ from cbmtune.cluster.errors import UserError
 @click.option(
     "--blank",
     type=click.Choice(["missing", "absent"]),
-    help="What an empty concept cell means.  [default: missing]",
+    help="What an empty cell means.  [default: missing]",
 )
 @click.option("--decimal", type=click.Choice(["point", "comma"]), help="How to read 1,234.")
+@click.option("--like", metavar="MODEL", help="Prepare images as for this model or data set.")
+@click.option(
+    "--window",
+    metavar="CENTRE,WIDTH",
+    help="The values that become black to white; or `image` or `dataset` for their range.",
+)
 @click.option("--size", type=int, metavar="N", help="The longest stored side.  [default: 512]")
 @click.option("--crop", metavar="L,T,R,B", help="Cut this box, in pixels, from every image.")
 @click.option("--mask", metavar="PATTERN", help="A row's masks. Images are cut around them.")
@@ -86,14 +103,15 @@ def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
 
     source, folder = _source(sources)
     flags["columns"] = _column_rules(flags)
-    flags |= {name: ",".join(flags[name]) or None for name in ("concepts", "keep")}
+    flags |= {name: ",".join(flags[name]) or None for name in ("concepts", "keep", "not_patient")}
     options = {name: value for name, value in flags.items() if value not in (None, (), {})}
     with progress("subjects") as update:
         imported = import_data(source, folder, out=out, progress=update, **options)
     click.echo(str(imported))
     data = shlex.quote(out)
     click.echo(f"\nSee the images:  cbm-tune inspect {data}")
-    click.echo(f"Start a search:  cbm-tune sweep data={data}")
+    if len(imported.audit.sealed) < len(imported.audit.splits):
+        click.echo(f"Start a search:  cbm-tune sweep data={data}")
 
 
 @click.command("inspect", short_help="Show what was imported, and what looks wrong.")
@@ -101,7 +119,7 @@ def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
 @click.option("--all", "everything", is_flag=True, help="List every case of every finding.")
 @click.option("--sheet", metavar="FILE.png", help="The contact sheet.  [default: NAME-sheet.png]")
 @click.option("--no-sheet", is_flag=True, help="Draw no contact sheet.")
-@click.option("--size", default=160, show_default=True, help="The side of a view on the sheet.")
+@click.option("--size", type=int, metavar="N", help="A view's side on the sheet.  [default: 160]")
 @click.option("--verify", is_flag=True, help="Check every file against its checksum.")
 @click.option("--recipe", is_flag=True, help="Print only the recipe that made the data set.")
 @click.option("--json", "as_json", is_flag=True, help="Print only the audit, as JSON.")
@@ -110,7 +128,7 @@ def inspect_command(
     everything: bool,
     sheet: str | None,
     no_sheet: bool,
-    size: int,
+    size: int | None,
     verify: bool,
     recipe: bool,
     as_json: bool,
@@ -120,9 +138,16 @@ def inspect_command(
     from cbmtune.datasets.api import inspect
     from cbmtune.datasets.inspection.audit_text import describe
 
+    only = [name for name, on in (("--recipe", recipe), ("--json", as_json)) if on]
+    if len(only) + everything > 1 or (sheet and no_sheet):
+        raise UserError("Choose among --all, --json and --recipe, and --sheet or --no-sheet.")
+    if size and not sheet and (no_sheet or only):
+        raise UserError("--size has no effect, since no contact sheet is drawn. Leave it out.")
     if not (sheet or no_sheet or recipe or as_json):
         sheet = re.sub(r"[^\w.-]+", "-", Path(data).resolve().name) + "-sheet.png"
-    found = inspect(data, sheet=None if no_sheet else sheet, size=size, verify=verify)
+    found = inspect(
+        data, sheet=None if no_sheet else sheet, size=160 if size is None else size, verify=verify
+    )
     if recipe:
         click.echo(dump_yaml(found.audit.recipe), nl=False)
     elif as_json:
@@ -160,13 +185,17 @@ def _column_rules(flags: dict[str, Any]) -> dict[str, dict[str, Any]]:
                 raise UserError(f"--{option} is '{text}'. Write it like --{option} '{example}'.")
             yield match.groups()
 
+    def once(where: dict[str, Any], key: str, value: str, what: str) -> None:
+        if where.setdefault(key, value) != value:
+            raise UserError(f"{what} is given twice: '{where[key]}' and '{value}'. Keep one.")
+
     for column, old, new in parts("map", "([^:]+):(.*)=(.*)", "margin:ill-defined=ill defined"):
-        rules[column].setdefault("map", {})[old] = new
+        once(rules[column].setdefault("map", {}), old, new, f"--map for {column}:{old}")
     for column, separator in parts("multi", "([^=]+)=(.+)", "margin=&"):
         rules[column].setdefault("separators", []).append(separator)
     for column, edges in parts("bins", "(.+)=(.+)", "age=40,60"):
-        rules[column]["bins"] = edges
+        once(rules[column], "bins", edges, f"--bins for {column}")
     for kind in ("continuous", "categorical"):
         for column in filter(None, ",".join(flags.pop(kind)).split(",")):
-            rules[column]["kind"] = kind
+            once(rules[column], "kind", kind, f"The kind of {column}")
     return dict(rules)

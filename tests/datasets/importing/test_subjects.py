@@ -41,7 +41,7 @@ def test_classes(study, cells, given, classes, labels):
         ),
         ({"mask": "{id}_m.png"}, "No row has its mask"),
         ({"group": "g"}, "row 3 has no g"),
-        ({"split": "part"}, "none is called test"),
+        ({"split": "part"}, "part is '0', which does not say .* --map 'part:0=train'"),
         ({"split": "part", "test": 0.5}, "more than one way"),
         ({"test": 0.01}, "leaves one side empty"),
         ({"test": 20}, "test is 20"),

@@ -77,8 +77,8 @@ def test_a_column_that_names_patients_groups_them_unasked_and_is_not_stored(stud
     study.columns(**{column: ["Ann", "Bob", "ann ", "", "", "Cy", "Cy"]})
     assert study.load().groups.tolist() == ["1", "2", "1", "4", "5", "6", "6"]
     assert study.findings()["grouped"] == (f"{column}: 2 values belong to several subjects",)
-    assert len(set(study.load(group="id").groups)) == 7
-    assert "grouped" not in study.findings(group="id")
+    assert len(set(study.load(not_patient=[column]).groups)) == 7
+    assert "grouped" not in study.findings(not_patient=[column])
 
 
 def test_groups_follow_every_such_column_but_no_label_and_no_flag(study):

@@ -1,4 +1,4 @@
-"""What was imported, and what in it could falsify a score."""
+"""Counting what was imported, and finding what in it could falsify a score."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,56 +6,26 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 
-from cbmtune.datasets.folds import USUAL_FOLDS, classes_by_group, straddling
-from cbmtune.datasets.format.manifest import is_sealed
+from cbmtune.datasets.format.audit import Audit, ConceptCounts, Finding, finding
 from cbmtune.datasets.format.shards import Index
-from cbmtune.datasets.importing.cohort import Finding, finding
-from cbmtune.datasets.schema import Concept, Frozen, Schema
+from cbmtune.datasets.groups import USUAL_FOLDS, Indices, classes_by_group, straddling
+from cbmtune.datasets.importing.cohort import Cohort
+from cbmtune.datasets.importing.duplicates import Duplicates
+from cbmtune.datasets.importing.split_names import is_sealed
+from cbmtune.datasets.schema import Concept, Schema
 from cbmtune.datasets.words import some
 
 _GIVES_AWAY = 0.95
 _FEWEST_TO_JUDGE = 20
 
 
-class ConceptCounts(Frozen):
-    """Subjects per value, or for a continuous concept its lowest and highest value."""
-
-    name: str
-    values: dict[str, int] = Field(default_factory=dict)
-    extent: tuple[float, float] | None = None
-    missing: int
-
-
-class Audit(Frozen):
-    """Counts are of subjects, over all splits."""
-
-    subjects: int
-    views: int
-    groups: int
-    splits: dict[str, int]
-    classes: dict[str, int]
-    views_per_subject: dict[int, int]
-    concepts: tuple[ConceptCounts, ...]
-    findings: tuple[Finding, ...]
-    kept: dict[str, int] = Field(default_factory=dict)
-    """How many different values each kept column has."""
-    recipe: dict[str, Any] = Field(default_factory=dict)
-
-
-def audit(
-    schema: Schema,
-    index: Index,
-    splits: Sequence[str],
-    stored_hashes: Sequence[str],
-    earlier: Sequence[Finding],
-) -> Audit:
-    """Count and check a whole data set. `splits` is per subject, `stored_hashes` per view."""
-    development = np.array([not is_sealed(split) for split in splits])
+def audit(cohort: Cohort, index: Index, splits: Sequence[str], duplicates: Duplicates) -> Audit:
+    """Count and check a whole data set. `splits` names the split of each subject of `index`."""
+    schema, development = cohort.schema, np.array([not is_sealed(split) for split in splits])
     findings = [
-        *earlier,
-        *_identical_images(schema, index, stored_hashes),
+        *cohort.findings,
+        *_shared_images(schema, index, duplicates),
         *finding(
             "shared-with-test",
             "Development subjects that share an image or a group with a test subject; "
@@ -64,7 +34,10 @@ def audit(
         ),
     ]
     if (searched := development & ~index.shares_with_test).any():
-        findings += _fold_troubles(schema, index.where(searched))
+        ids = np.array([subject.id for subject in cohort.subjects])
+        causes = {name: ids[pairs] for name, pairs in cohort.joined_by.items()}
+        causes["shared images"] = index.ids[duplicates.pairs]
+        findings += _fold_troubles(schema, index.where(searched), causes)
         findings += finding(
             "gives-label-away",
             "Concepts that alone give the label away; leave out any that restates the diagnosis",
@@ -75,10 +48,13 @@ def audit(
         views=len(index.view_hashes),
         groups=len(set(index.groups.tolist())),
         splits=Counter(splits),
+        sealed=tuple(filter(is_sealed, dict.fromkeys(splits))),
         classes=_tally(schema.classes, index.labels),
         views_per_subject=dict(sorted(Counter(index.view_counts.tolist()).items())),
         concepts=tuple(_counts(*each) for each in _readings(schema, index)),
         findings=tuple(findings),
+        kept={n: len(set(c) - {""}) for n, c in zip(cohort.kept, index.kept.T, strict=True)},
+        scales=dict(cohort.scales),
     )
 
 
@@ -109,36 +85,70 @@ def _counts(concept: Concept, known: NDArray[np.bool_], values: NDArray[Any]) ->
     return ConceptCounts(name=concept.name, extent=extent, missing=missing)
 
 
-def _identical_images(schema: Schema, index: Index, hashes: Sequence[str]) -> list[Finding]:
-    owners = defaultdict(list)
-    subjects = np.repeat(np.arange(len(index.ids)), index.view_counts).tolist()
-    for subject, image in zip(subjects, hashes, strict=True):
-        owners[image].append(subject)
-    copies = [own for own in owners.values() if len(own) > 1]
-    shared = list(dict.fromkeys(tuple(sorted(set(own))) for own in copies if len(set(own)) > 1))
-    repeaters = {subject for own in copies for subject, n in Counter(own).items() if n > 1}
+def _shared_images(schema: Schema, index: Index, duplicates: Duplicates) -> list[Finding]:
+    subjects = duplicates.subjects
+
+    def sharing(sets: Indices, chosen: Indices) -> list[list[int]]:
+        """The subjects of each of the chosen sets of views, if they are several."""
+        owners, views = defaultdict(set), np.isin(sets, chosen)
+        for number, subject in zip(sets[views].tolist(), subjects[views].tolist(), strict=True):
+            owners[number].add(subject)
+        several = (tuple(sorted(own)) for own in owners.values() if len(own) > 1)
+        return list(map(list, dict.fromkeys(several)))
+
+    same, copies = duplicates.identical, duplicates.copies
+    identical = sharing(same, same[same != np.arange(len(same))])
+    saved_again = sharing(copies, copies[copies != duplicates.same_source])
+    owned, times = np.unique(np.column_stack([subjects, same]), axis=0, return_counts=True)
+    shown = np.bincount(subjects, duplicates.signatures[:, 0, 0])
     return [
         *finding(
             "identical-images",
             "Subjects with an identical image, now joined in one group",
-            (" = ".join(index.ids[list(own)]) for own in shared),
+            (" = ".join(index.ids[own]) for own in identical),
+        ),
+        *finding(
+            "near-copies",
+            "Subjects with resized or recompressed copies of one image, now joined in one group",
+            (" = ".join(index.ids[own]) for own in saved_again),
         ),
         *finding(
             "identical-images-disagree",
-            "Identical images with different labels; check their rows",
+            "Copies of one image with different labels; check their rows",
             (
                 " = ".join(f"{index.ids[i]} ({schema.classes[index.labels[i]]})" for i in own)
-                for own in shared
-                if len(set(index.labels[list(own)])) > 1
+                for own in identical + saved_again
+                if len(set(index.labels[own])) > 1
             ),
         ),
         *finding(
-            "repeated-views", "Subjects that have the same view twice", index.ids[sorted(repeaters)]
+            "repeated-views",
+            "Subjects that have the same view twice",
+            index.ids[np.unique(owned[times > 1, 0])],
+        ),
+        *finding(
+            "blank-subjects",
+            "Subjects whose views are all blank; check the files, --crop and --window",
+            index.ids[shown == 0],
         ),
     ]
 
 
-def _fold_troubles(schema: Schema, index: Index) -> list[Finding]:
+def _large_groups(index: Index, folds: int, causes: dict[str, NDArray[np.str_]]) -> Iterator[str]:
+    """`causes` holds the pairs of ids that each column, or a shared image, has joined."""
+    for group, size in Counter(index.groups.tolist()).most_common(folds):
+        if size > max(-(-len(index.ids) // folds), 4):
+            members = index.ids[index.groups == group]
+            named = (name for name, pairs in causes.items() if np.isin(pairs, members).any())
+            yield (
+                f"{size:,} of {len(index.ids):,} subjects ({some(members.tolist(), 3)}), "
+                f"joined by {' and '.join(named)}"
+            )
+
+
+def _fold_troubles(
+    schema: Schema, index: Index, causes: dict[str, NDArray[np.str_]]
+) -> list[Finding]:
     folds = len(set(index.folds.tolist())) if index.folds.min() >= 0 else USUAL_FOLDS
     groups = np.unique(index.groups, return_inverse=True)[1]
 
@@ -153,13 +163,19 @@ def _fold_troubles(schema: Schema, index: Index) -> list[Finding]:
     )
     return [
         *finding(
+            "large-groups",
+            f"Groups too large for one of {folds} folds; if a value there names no patient, "
+            "give it with --missing",
+            _large_groups(index, folds, causes),
+        ),
+        *finding(
             "rare-classes",
             f"Classes in too few groups for {folds} folds; merge or drop them with --class",
             rare(schema.classes, index.labels, groups),
         ),
         *finding(
             "rare-concepts",
-            f"Concept values too rare to be scored in each of {folds} folds",
+            f"Concept values in fewer groups than there are folds ({folds})",
             rare_values,
         ),
         *finding(

@@ -1,0 +1,76 @@
+"""Refusing options that contradict each other, or that would have no effect."""
+
+from collections import Counter
+
+from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.datasets.importing.recipe import Recipe
+from cbmtune.datasets.spreadsheet.tables import Table
+from cbmtune.datasets.words import fold
+
+_OPTIONS = {"map": "--map", "separators": "--multi", "bins": "--bins"}
+
+
+def check_steps(given: Recipe, recipe: Recipe) -> None:
+    """`given` holds what the user asked for, and `recipe` adds a public data set's defaults."""
+    steps = recipe.steps
+    needs = {
+        "cut": (recipe.mask or not given.cut, "--mask"),
+        "mask_margin": (steps.cut, "cutting around a --mask"),
+        "seed": (recipe.test or steps.patches or recipe.like, "--test or --patches"),
+        "concept_set": (recipe.public == "cub", "the cub data set"),
+        "folder": (recipe.public or not given.folder, "a public data set"),
+    }
+    for option, (is_met, what) in needs.items():
+        if option in given.model_fields_set and not is_met:
+            raise UserError(
+                f"--{option.replace('_', '-')} has no effect without {what}. Leave it out."
+            )
+    if len(set(recipe.images)) < len(recipe.images):
+        raise UserError("--images has the same pattern twice. Give it once.")
+
+
+def check_columns(table: Table, recipe: Recipe) -> None:
+    times = Counter(map(fold, recipe.concepts))
+    if fold(recipe.label) in times:
+        raise UserError(f"{recipe.label} is the label. Leave it out of --concepts.")
+    if twice := [name for name in recipe.concepts if times[fold(name)] > 1]:
+        raise UserError(f"--concepts names {twice[0]} twice. Name it once.")
+    if sum(map(bool, (table.splits, recipe.split, recipe.test))) > 1:
+        raise UserError(
+            "The splits are given in more than one way. Keep one of: named tables or a public "
+            "data set's own splits, --split, --test."
+        )
+    if len({fold(name) for name in recipe.columns}) < len(recipe.columns):
+        raise UserError("The options spell one column's name in two ways. Spell it in one.")
+    for name in recipe.columns.keys() - recipe.concepts:
+        _check_rule(name, table, recipe)
+
+
+def _check_rule(name: str, table: Table, recipe: Recipe) -> None:
+    """Only concepts take every kind of rule."""
+
+    def among(*names: str | None) -> bool:
+        return fold(name) in map(fold, filter(None, names))
+
+    # A public data set brings rules for concepts that the user may have left out.
+    is_spare = recipe.public and among(*table.columns) and not among(*recipe.wanted)
+    if among(*recipe.concepts) or is_spare:
+        return
+    if not among(*recipe.wanted, *table.columns):
+        advice = nearest(name, recipe.wanted)
+        raise UserError(f"There is a rule for '{name}', a column that is not used. {advice}")
+    roles = recipe.id, recipe.group, recipe.label, recipe.fold, recipe.split, *recipe.keep
+    read = {
+        "map": among(*roles) or not among(*recipe.wanted),
+        "bins": among(*recipe.keep),
+        "blank": among(recipe.label),
+        "values": among(*roles),
+    }
+    rule = recipe.column(name)
+    for key in rule.model_dump(exclude_defaults=True):
+        if not read.get(key):
+            option = f"--{rule.kind}" if key == "kind" else _OPTIONS.get(key, f"`{key}`")
+            advice = " --class groups the values of a label." if among(recipe.label) else ""
+            raise UserError(
+                f"{option} has no effect on '{name}', which is not a concept. Leave it out.{advice}"
+            )

@@ -1,0 +1,84 @@
+"""The steps of an import in their order, from a table that has been read to a stored data set."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+from pydantic import ValidationError
+
+from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.storage.uris import Store, open_store
+from cbmtune.datasets.format.audit import Audit
+from cbmtune.datasets.format.manifest import MANIFEST, Manifest
+from cbmtune.datasets.groups import Indices
+from cbmtune.datasets.images.steps import DECODER, Preparation, Steps
+from cbmtune.datasets.importing.cohort import Cohort
+from cbmtune.datasets.importing.duplicates import Digests, Duplicates
+from cbmtune.datasets.importing.patients import HEADER_PATIENT, join_patients
+from cbmtune.datasets.importing.preparing import prepare_all
+from cbmtune.datasets.importing.recipe import Recipe
+from cbmtune.datasets.importing.splits import seal_share
+from cbmtune.datasets.importing.subjects import build_cohort
+from cbmtune.datasets.importing.survey import choose_scales, survey
+from cbmtune.datasets.importing.writer import Options, write_dataset
+from cbmtune.datasets.spreadsheet.tables import Table
+from cbmtune.datasets.words import fold
+
+
+def import_table(
+    table: Table, recipe: Recipe, like: Preparation | None, store: Store, options: Options
+) -> tuple[Manifest, Audit]:
+    """`like` is a preparation to take over, in place of the recipe's steps."""
+    cohort = build_cohort(table, recipe)
+    surveys = survey(cohort.subjects, recipe.steps)
+    has_patients = any(each.patients for each in surveys)
+    if has_patients and fold(HEADER_PATIENT) not in map(fold, recipe.not_patient):
+        cohort = join_patients(cohort, {HEADER_PATIENT: [each.patients for each in surveys]})
+    if like:
+        preparation = like
+        described = dict.fromkeys(like.scales, f"as in {recipe.like}")
+    else:
+        scales, described = choose_scales(cohort.subjects, surveys, recipe.steps)
+        preparation = Preparation(**dict(recipe.steps), decoder=DECODER, scales=scales)
+    cohort = replace(cohort, scales=described)
+    if recipe.test:
+        sharing = _sharing_images(cohort, preparation, options)
+        subjects = seal_share(cohort.subjects, sharing, recipe.test, recipe.seed)
+        cohort = replace(cohort, subjects=subjects)
+    return write_dataset(cohort, preparation, store, options)
+
+
+def preparation_to_follow(given: Recipe) -> Preparation | None:
+    """That of the model or data set which `--like` names, if the other options agree with it."""
+    if not given.like:
+        return None
+    store = open_store(given.like)
+    try:
+        name = next(filter(store.exists, ("model.json", MANIFEST)))
+        like = Preparation.model_validate(json.loads(store.read(name))["preparation"])
+    except (StopIteration, json.JSONDecodeError, KeyError, TypeError, ValidationError):
+        raise UserError(
+            f"--like is {given.like}, which holds no model or data set that can be read. "
+            "Give the folder that `train` or `import` made."
+        ) from None
+    for step in sorted(given.model_fields_set & Steps.model_fields.keys() - {"seed"}):
+        if (asked := getattr(given, step)) != (theirs := getattr(like, step)):
+            raise UserError(
+                f"{step} is {asked}, but it is {theirs} in {given.like}. "
+                "Leave it out, since --like sets it."
+            )
+    if like.cut and not (given.mask or given.public):
+        raise UserError(f"The images of {given.like} were cut around masks. Add --mask.")
+    return like
+
+
+def _sharing_images(cohort: Cohort, preparation: Preparation, options: Options) -> Indices:
+    """A shard holds one split, so drawing the test split takes its own pass over the images."""
+    digests = []
+    for result in prepare_all(cohort.subjects, preparation, options.address):
+        digests.append(Digests.of(result.views))
+        if options.progress:
+            options.progress(len(digests), len(cohort.subjects))
+    if not any(each.signatures for each in digests):  # Writing names the unreadable files.
+        return np.zeros((0, 2), np.int64)
+    return Duplicates.among(digests).pairs

@@ -1,0 +1,37 @@
+"""Recognising, by its name, a column that tells patients apart."""
+
+import re
+
+_PERSON = (
+    "patient|patienten|paciente|paziente|pat|pt|subject|subj|participant|proband|person"
+    "|individual|donor|volunteer|animal|mouse|case|fall"
+)
+_PART = "lesion|nodule|slide|wsi|specimen|accession|study|studyinstance|seriesinstance|exam|video"
+_ID = "ids?|uu?id|identifier|no|nr|num|numb|number|nummer|numero|name|code|key|index|idx|hash|ref|#"
+_EXTRA = (
+    r"anon(?:ymi[sz]ed|ymous)?|pseudo(?:nym(?:i[sz]ed)?)?|deid(?:entified)?|hashed|masked|coded"
+    r"|unique|original|orig|new|old|internal|local|study|dicom|tcga|full|\d|[xy]"
+)
+_RECORD = (
+    r"mrn|e?mpi|pid|ptid|u?subjid|uhid|nhs|(?:medical|med|health)rec(?:ord)?"
+    rf"|(?:hospital|record|chart)(?=no|num|nr)|(?:anon|pseudo|record)(?=id)|pseudonym|(?:{_PERSON})s?"
+)
+_PATIENT = re.compile(
+    rf"(?:{_EXTRA}|{_ID})*(?:{_RECORD})(?:{_EXTRA}|{_ID}|record)*"
+    rf"|.*(?:patient|subject|participant|mrn)(?:{_ID})(?:{_EXTRA})*"
+)
+_PATIENT_PART = re.compile(rf"(?:{_EXTRA})*(?:(?:{_PART})(?:{_ID})|accession)(?:{_EXTRA})*")
+
+
+def names_patients(column: str) -> bool:
+    """Whether a column is named like `patient_id`, `pid` or `Medical Record Number`."""
+    return bool(_PATIENT.fullmatch(_squeezed(column)))
+
+
+def may_name_patients(column: str) -> bool:
+    """Whether it names patients, or something that belongs to one, such as a lesion or a slide."""
+    return names_patients(column) or bool(_PATIENT_PART.fullmatch(_squeezed(column)))
+
+
+def _squeezed(column: str) -> str:
+    return re.sub(r"\(.*\)|[^a-z0-9#]", "", column.casefold())[:60]
