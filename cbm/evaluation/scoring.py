@@ -99,13 +99,17 @@ class Scorer:
         """
         answers = Answers(self.labels[self.subjects[fold]], prediction.classes)
         measured = {n: metric.measure(answers, n in influence_of) for n, metric in METRICS.items()}
-        if concepts and len(self.columns):
-            measured |= self._concepts(
-                fold, np.ascontiguousarray(prediction.concepts.T), influence_of
-            )
+        if concepts:
+            measured |= self.measure_concepts(fold, prediction.concepts, influence_of)
         return measured
 
-    def _concepts(self, fold: int, said: Array, wanted: Container[str]) -> dict[str, Measured]:
+    def measure_concepts(
+        self, fold: int, concepts: Array, wanted: Container[str] = SCORES
+    ) -> dict[str, Measured]:
+        """The concept metrics of predictions [n, K], with influence values for those `wanted`."""
+        if not len(self.columns):
+            return {}
+        said = np.ascontiguousarray(concepts.T)
         absent, present = self.sides[fold]
         scores, weights = said[self.columns], self.weights
         ranking = Ranking(present, absent, scores)

@@ -1,6 +1,6 @@
 """`evaluate`: a saved model's scores on a data set, as it is or shifted."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from natsort import natsorted
 
 from cbmtune.cbm.evaluation.calibration import Aim
 from cbmtune.cbm.evaluation.impurity import oracle_impurity
-from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
+from cbmtune.cbm.evaluation.metrics import METRICS, Array
 from cbmtune.cbm.evaluation.scoring import Prediction, Scorer
 from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.model import Model
@@ -26,8 +26,9 @@ from cbmtune.tuning.api.site_data import (
     scored_data,
     scored_splits,
 )
-from cbmtune.tuning.stats.bootstrap import Estimate, draw_counts, resampled
 from cbmtune.tuning.stats.diagnostic_rates import called_rates, sensitivity_at
+from cbmtune.tuning.stats.intervals import Estimate
+from cbmtune.tuning.stats.sample_scores import estimates
 
 _MOST_VALUES = 50
 
@@ -153,46 +154,33 @@ def _column(dataset: Dataset, name: str) -> tuple[str, Array]:
 def _scores(
     card: Card, dataset: Dataset, subjects: Array, prediction: Prediction, specificity: float
 ) -> Scores:
-    labels, groups, classes = dataset.labels[subjects], dataset.groups[subjects], prediction.classes
-    counts, called = _counts(groups), card.decision.labels(classes)
-    measured = Scorer(dataset, [subjects]).measure(0, prediction, card.config.recipe.competes)
+    labels, classes = dataset.labels[subjects], prediction.classes
+    groups = np.unique(dataset.groups[subjects], return_inverse=True)[1]
+    scorer, called = Scorer(dataset, [subjects]), card.decision.labels(classes)
+    measured = scorer.measure(0, prediction, card.config.recipe.competes)
     measured |= {name: card.decision.measure(name, labels, classes) for name in METRICS}
     rates = {}
     for at, name in list(enumerate(dataset.schema.classes))[classes.shape[1] == 2 :]:
         rates[name] = called_rates(labels == at, called == at, groups) | {
             "sensitivity_at_specificity": sensitivity_at(
-                specificity, labels == at, classes[:, at], counts
+                specificity, labels == at, classes[:, at], groups
             )
         }
-    return Scores(len(subjects), _estimates(measured, counts), rates)
+    return Scores(len(subjects), estimates(measured, scorer, groups), rates)
 
 
 def _by_concept(
     dataset: Dataset, prediction: Prediction
 ) -> Iterator[tuple[str, dict[str, Estimate]]]:
     """Each concept scored as if it were the only one, so that the table adds up to the means."""
-    schema, counts = dataset.schema, _counts(dataset.groups)
+    schema, groups = dataset.schema, np.unique(dataset.groups, return_inverse=True)[1]
     for concept, columns in zip(schema.concepts, schema.slices, strict=True):
         alone = schema.model_copy(update={"concepts": (concept,)})
         own = replace(dataset, schema=alone, concepts=dataset.concepts[:, columns])
-        answers = Prediction(prediction.classes, prediction.concepts[:, columns])
-        measured = Scorer(own, [np.arange(len(own))]).measure(0, answers)
-        short = {n.removeprefix("concept_"): m for n, m in measured.items() if n not in METRICS}
-        if short:
-            yield concept.name, _estimates(short, counts)
-
-
-def _counts(groups: Array) -> Array:
-    return draw_counts(groups, np.random.default_rng(0))
-
-
-def _estimates(measured: Mapping[str, Measured], counts: Array) -> dict[str, Estimate]:
-    found = {}
-    for name, (value, influence, _) in measured.items():
-        rounds = resampled(Measured(value, influence[None]), counts)
-        ceiling = METRICS[name].ceiling if name in METRICS else 1.0
-        found[name] = Estimate(float(value), Estimate.of(rounds, ceiling).interval)
-    return found
+        scorer = Scorer(own, [np.arange(len(own))])
+        if measured := scorer.measure_concepts(0, prediction.concepts[:, columns]):
+            found = estimates(measured, scorer, groups)
+            yield concept.name, {name.removeprefix("concept_"): found[name] for name in found}
 
 
 def _impurity(dataset: Dataset, prediction: Prediction) -> float | None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import digamma
 
-from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured, Metric
+from cbmtune.cbm.evaluation.metrics import METRICS, Array, Metric
 from cbmtune.tuning.stats.design import Design, membership
 from cbmtune.tuning.stats.intervals import Estimate, interval
 
@@ -109,15 +109,3 @@ def without_fold_bias(mean: float, metric: Metric, design: Design) -> float:
     n = negatives + positives
     guessed = (positives - 1 + negatives * (digamma(n + 1) - digamma(1)) / n) / (n - 1)
     return float(np.clip(1 - (1 - mean) * (negatives / n).mean() / (1 - guessed.mean()), 0, 1))
-
-
-def draw_counts(groups: Array, random: np.random.Generator) -> Array:
-    """[ROUNDS, n] how often each subject is drawn. A lone group resamples its subjects."""
-    units = groups if (groups != groups[0]).any() else np.arange(len(groups))
-    block_of, counts = _resample(units, int(random.integers(2**31)))
-    return counts[:, block_of]
-
-
-def resampled(measured: Measured, weights: Array) -> Array:
-    """[ROUNDS, A] the metric under each row of weights."""
-    return np.asarray(measured.value + weights @ measured.influence.T)

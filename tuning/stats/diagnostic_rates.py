@@ -5,10 +5,8 @@ import math
 import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.tuning.stats.bootstrap import Estimate
-
-UNDEFINED = Estimate(math.nan, (math.nan, math.nan))
-_Z = 1.959964
+from cbmtune.tuning.stats.design import Design
+from cbmtune.tuning.stats.intervals import Estimate, Z, student, wilson
 
 
 def called_rates(truth: Array, called: Array, groups: Array) -> dict[str, Estimate]:
@@ -18,44 +16,42 @@ def called_rates(truth: Array, called: Array, groups: Array) -> dict[str, Estima
 
 
 def share(hits: Array, groups: Array) -> Estimate:
-    """With Wilson's interval, which unlike a bootstrap's stays wide when all are hits.
-
-    Subjects of one group count for less, as far as they are alike (the design effect).
-    """
+    """With Wilson's interval, which unlike a bootstrap's stays wide when all are hits."""
     if not len(hits):
-        return UNDEFINED
-    value, group_of = float(hits.mean()), np.unique(groups, return_inverse=True)[1]
-    if value in (0, 1):
-        return _wilson(value, group_of.max() + 1)
-    effect = (np.bincount(group_of, hits - value) ** 2).sum() / ((hits - value) ** 2).sum()
-    return _wilson(value, len(hits) / max(1, effect))
+        return Estimate(math.nan)
+    return Estimate(float(hits.mean()), wilson(float(hits.mean()), _effective_count(hits, groups)))
 
 
-def sensitivity_at(specificity: float, truth: Array, scores: Array, counts: Array) -> Estimate:
+def sensitivity_at(specificity: float, truth: Array, scores: Array, groups: Array) -> Estimate:
     """The best sensitivity with at least this specificity, on the ROC curve.
 
-    Each resample in `counts` [rounds, n] finds its own threshold, so the interval includes the
-    doubt about that. It is never narrower than Wilson's.
+    The interval adds, in quadrature, the doubt about where the threshold lies to that of `share`.
     """
     if truth.all() or not truth.any():
-        return UNDEFINED
-    order = np.flatnonzero(~truth)[np.argsort(scores[~truth])]
+        return Estimate(math.nan)
+    positives, negatives = scores[truth], scores[~truth]
+    cuts, n = np.r_[-np.inf, np.sort(negatives), np.inf], len(negatives)
+    cut = cuts[math.ceil(round(specificity * n, 6))]
+    found = share(positives > cut, groups[truth])
+    lax, strict = wilson(specificity, _effective_count(negatives <= cut, groups[~truth]))
+    # The true threshold may lie beyond every one of a few negatives.
+    ends = cuts[math.ceil(strict * (n + 1))], cuts[math.floor(lax * (n + 1))]
+    below, above = (
+        math.hypot(own - found.value, (positives > end).mean() - found.value)
+        for own, end in zip(found.interval, ends, strict=True)
+    )
+    return Estimate(found.value, (max(0.0, found.value - below), min(1.0, found.value + above)))
 
-    def under(weights: Array) -> Array:
-        passed, positives = weights[:, order].cumsum(1), weights[:, truth]
-        needed = np.ceil((specificity * passed[:, -1:].astype(float)).round(6))
-        cuts = scores[order][(passed >= needed).argmax(1), None]
-        defined = (passed[:, -1] > 0) & positives.any(1)
-        found = (positives * (scores[truth] > cuts)).sum(1)
-        return np.asarray(found[defined] / positives.sum(1)[defined])
 
-    least = _wilson(float(under(np.ones((1, len(truth))))[0]), truth.sum())
-    low, high = Estimate.of(under(counts), 1).interval
-    return Estimate(least.value, (min(low, least.interval[0]), max(high, least.interval[1])))
+def _effective_count(hits: Array, groups: Array) -> float:
+    """The subjects, discounted as far as those of a group are alike (Korn and Graubard).
 
-
-def _wilson(value: float, count: float) -> Estimate:
-    extra = _Z**2 / count
-    half = math.sqrt(extra * value * (1 - value) + extra**2 / 4)
-    low, high = ((value + extra / 2 + sign * half) / (1 + extra) for sign in (-1, 1))
-    return Estimate(value, (max(0.0, float(low)), min(1.0, float(high))))
+    It is never less than if each group counted as one subject.
+    """
+    n, value = len(hits), hits.mean()
+    design = Design.of_subjects(hits.astype(int), groups)
+    variance = ((design.members @ (hits - value)) ** 2).sum() / n**2
+    if not variance or design.leverage > 0.999:
+        return design.effective_groups
+    count = value * (1 - value) / variance * (1 - design.leverage) * (Z / student(design)) ** 2
+    return float(max(design.effective_groups, min(n, count)))

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 from scipy.special import stdtrit
 
-from cbmtune.cbm.evaluation.metrics import Array, Metric
+from cbmtune.cbm.evaluation.metrics import Metric
 from cbmtune.tuning.stats.design import Design
 
 Z = 1.959964
@@ -18,12 +17,6 @@ class Estimate:
 
     value: float
     interval: tuple[float, float] = (math.nan, math.nan)
-
-    @classmethod
-    def of(cls, rounds: Array, ceiling: float) -> "Estimate":
-        ends = np.percentile(rounds, [2.5, 97.5])
-        value, low, high = np.clip([rounds.mean(), *ends], 0, ceiling).tolist()
-        return cls(value, (low, high))
 
 
 def wilson(value: float, count: float, quantile: float = Z) -> tuple[float, float]:
