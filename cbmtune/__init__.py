@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from cbmtune.cbm.saved.model import Model
     from cbmtune.cluster.errors import UserError
     from cbmtune.datasets.api import import_data, inspect
+    from cbmtune.tuning.api.best import best
     from cbmtune.tuning.api.copy import copy
     from cbmtune.tuning.api.evaluate import evaluate
     from cbmtune.tuning.api.interventions import interventions
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from cbmtune.tuning.api.train import train
     from cbmtune.tuning.outputs.dataframes import frames
     from cbmtune.tuning.report import report
-    from cbmtune.tuning.state.summary import best, status
+    from cbmtune.tuning.state.summary import status
 
 __version__ = "0.1.0"
 __all__ = [
@@ -53,7 +54,8 @@ _MODULES = {
     "tuning.api.predict": ("predict",),
     "tuning.api.predict_many": ("predict_data", "predict_files"),
     "tuning.report": ("report",),
-    "tuning.state.summary": ("best", "status"),
+    "tuning.state.summary": ("status",),
+    "tuning.api.best": ("best",),
     "tuning.api.train": ("train",),
 }
 

@@ -16,11 +16,12 @@ from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.cluster.storage.uris import open_store
 from cbmtune.datasets.dataset import Dataset, open_dataset
 from cbmtune.datasets.shifts.shift import Shift, shifted
+from cbmtune.tuning.outputs.choice import choose
 from cbmtune.tuning.outputs.progress import progress, say
 from cbmtune.tuning.spec.sweep_spec import read_yaml
 from cbmtune.tuning.state.leaderboard import LEADERS
 from cbmtune.tuning.state.run import read_run
-from cbmtune.tuning.state.summary import Best, best
+from cbmtune.tuning.state.summary import Best
 
 if TYPE_CHECKING:
     from cbmtune.cbm.saved.model import Model
@@ -52,7 +53,7 @@ def train(
     if not run and (id, variant, point) != (None, None, None):
         raise UserError(f"{source} is one configuration. Give a run to choose from.")
     chosen = (
-        best(source, id, variant, point) if run else validate(Best, read_yaml(source), str(source))
+        choose(run, id, variant, point) if run else validate(Best, read_yaml(source), str(source))
     )
     overrides = {key.removeprefix("space."): value for key, value in overrides.items()}
     chosen = _overridden(chosen, overrides, str(source))

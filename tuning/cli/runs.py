@@ -53,6 +53,6 @@ def status_command(run: str, top: int) -> None:
 def best_command(run: str, **choice: Any) -> None:
     """Print the winning configuration, or another, as YAML."""
     from cbmtune.cluster.documents import dump_yaml
-    from cbmtune.tuning.state.summary import best
+    from cbmtune.tuning.api.best import best
 
     click.echo(dump_yaml(best(run, **choice).model_dump()), nl=False)

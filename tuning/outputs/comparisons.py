@@ -46,10 +46,13 @@ def pareto_front(points: Array) -> list[int]:
     return front
 
 
-def front_of(leaderboard: Leaderboard, objectives: Sequence[str]) -> tuple[str, ...]:
+def front_of(leaderboard: Leaderboard) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The scores that a run's Pareto front is drawn over, and the ids of those on it."""
+    scored = leaderboard.leaders[0].fits[0].scores
+    objectives = tuple(name for name in leaderboard.run.spec.aims if name in scored)
     ranking = [standing for standing in leaderboard.ranked() if standing.ranks]
     points = np.array([[sign_of(n) * s.scores(n).mean() for n in objectives] for s in ranking])
-    return tuple(ranking[row].proposal.id for row in pareto_front(points))
+    return objectives, tuple(ranking[row].proposal.id for row in pareto_front(points))
 
 
 class Comparator:

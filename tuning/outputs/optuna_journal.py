@@ -13,7 +13,6 @@ from optuna.distributions import (
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from cbmtune.tuning.outputs.publisher import settings_of
 from cbmtune.tuning.outputs.searched_settings import Searched
 from cbmtune.tuning.spec.space import Choice, Dimension
 from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
@@ -57,7 +56,7 @@ def _trial(
     params |= {"row": standing.proposal.row} if "row" in distributions else {}
     facts: dict[str, object] = {"id": id_, "variant": standing.config.variant}
     facts |= {"status": standing.status, "reference": not standing.config.recipe.competes}
-    facts |= {"folds": len(standing.fits), "settings": settings_of(standing)}
+    facts |= {"folds": len(standing.fits), "settings": standing.settings}
     if standing.cause:
         facts["cause"] = standing.cause
     elif scored:

@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 from cbmtune import __version__
 from cbmtune.cbm.config import SETTINGS
 from cbmtune.cbm.evaluation.scoring import SCORES, Scorer
-from cbmtune.cbm.registry import Value
 from cbmtune.cbm.tables import to_csv
 from cbmtune.cluster.documents import dump_yaml
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.outputs.choice import as_best
 from cbmtune.tuning.outputs.comparisons import Comparator, front_of
 from cbmtune.tuning.outputs.corrected_scores import corrected, design_of, why_no_score
 from cbmtune.tuning.state import artifacts
@@ -28,7 +28,6 @@ from cbmtune.tuning.state.summary import (
     LEADERBOARD,
     PREDICTIONS,
     SUMMARY,
-    Best,
     Nested,
     State,
     Summary,
@@ -41,12 +40,6 @@ _COLUMNS = (
     *SETTINGS,
     *("seconds", "cause"),
 )
-
-
-def settings_of(standing: TrialResult) -> dict[str, Value]:
-    """With the epoch count that the fold mean chose."""
-    settings = standing.config.settings()
-    return settings | ({"epochs": standing.epoch} if standing.fits and "epochs" in settings else {})
 
 
 class Publisher:
@@ -91,21 +84,11 @@ class Publisher:
         )
         if leaderboard.leaders:
             winner = leaderboard.leaders[0]
-            settings = settings_of(winner)
-            best = Best(
-                run=run.spec.out,
-                id=winner.proposal.id,
-                data=run.spec.data,
-                fingerprint=run.fingerprint,
-                seed=run.spec.seed,
-                shift=run.spec.shift.model_dump(exclude_defaults=True),
-                settings=settings,
-            )
+            best = as_best(run, winner)
             store.write(BEST, dump_yaml(best.model_dump()).encode())
             raw = float(winner.scores(run.spec.metric).mean())
-            found: dict[str, object] = {"raw": raw, "best": settings, "best_id": winner.proposal.id}
-            aims = [name for name in run.spec.aims if name in winner.fits[0].scores]
-            found |= {"objectives": tuple(aims), "front": front_of(leaderboard, aims)}
+            found: dict[str, object] = {"raw": raw, "best": best.settings, "best_id": best.id}
+            found["objectives"], found["front"] = front_of(leaderboard)
             ended = state in ("finished", "out of time")
             if ended or run.folds > 1:  # On a lone fold, they would read the whole ledger.
                 comparator = Comparator(leaderboard, self.folds, self.dataset.groups)
@@ -136,7 +119,7 @@ class Publisher:
         row |= {
             "row": standing.proposal.row,
             "variant": standing.config.variant,
-            **settings_of(standing),
+            **standing.settings,
         }
         if standing.fits and not standing.cause:
             row["objective"] = standing.objective

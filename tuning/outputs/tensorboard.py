@@ -10,7 +10,6 @@ import numpy as np
 from cbmtune.cbm.config import SETTINGS, VARIANT, Config
 from cbmtune.cbm.evaluation.scoring import INTERVENTION_AREA, SCORES
 from cbmtune.cluster.storage.uris import Store
-from cbmtune.tuning.outputs.publisher import settings_of
 from cbmtune.tuning.spec.space import Range
 from cbmtune.tuning.state.leaderboard import TrialResult
 from cbmtune.tuning.state.run import Run
@@ -72,7 +71,7 @@ def write_board(run: Store, standing: TrialResult) -> None:
     status = (
         "reference" if standing.status == "complete" and not standing.ranks else standing.status
     )
-    settings = settings_of(standing) | {"status": status, "variant": config.variant}
+    settings = standing.settings | {"status": status, "variant": config.variant}
     settings |= {"row": proposal.row} if proposal.row else {}
     scalars = (
         (epoch, {"value": [{"tag": tag, "simple_value": value} for tag, value in values.items()]})

@@ -11,6 +11,7 @@ import numpy as np
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.registry import Value
 from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal, Role
 from cbmtune.tuning.state.pooled_scores import with_pooled_concepts
 from cbmtune.tuning.state.run import Run
@@ -47,6 +48,12 @@ class TrialResult:
     def name(self) -> str:
         """The name of its row in a table of settings, or else of its variant."""
         return self.proposal.row or self.config.variant + " (fine-tuned)" * self.finalist
+
+    @property
+    def settings(self) -> dict[str, Value]:
+        """Its settings, with the epoch count that the fold mean chose."""
+        settings = self.config.settings()
+        return settings | ({"epochs": self.epoch} if self.fits and "epochs" in settings else {})
 
     @cached_property
     def status(self) -> Status:

@@ -80,6 +80,10 @@ def test_best_chooses_a_point_a_variant_or_an_id(local):
         assert top in [float(rows[id_][name]) for id_ in summary.front]
     assert cbmtune.best(local.out, point=len(summary.front)).id == summary.front[-1]
     assert cbmtune.best(local.out, id=summary.best_id[:7]) == cbmtune.best(local.out)
+    winner = cbmtune.best(local.out)
+    for derived in ("leaderboard.csv", "summary.json", "best.yaml"):
+        (local.out / derived).unlink()
+    assert cbmtune.best(local.out) == cbmtune.best(local.out, id=winner.id) == winner
     cem = cbmtune.best(local.out, variant="cem")
     assert cem.id == next(id_ for id_, row in rows.items() if row["model"] == "cem")
     assert cem.settings["alpha"] == float(rows[cem.id]["alpha"])

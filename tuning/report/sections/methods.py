@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from cbmtune.cbm.registry import Settings
-from cbmtune.tuning.outputs.publisher import settings_of
 from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report.blocks import Block, Cell, Section, Table, Text
 from cbmtune.tuning.report.sections.history import objective_text
@@ -37,7 +36,7 @@ def section(source: Source) -> Section:
                 "winner": value,
                 "searched": _dimension(searched[name]) if name in searched else "",
             }
-            for name, value in settings_of(source.winner).items()
+            for name, value in source.winner.settings.items()
         ]
         blocks.append(Table("settings", "The winner's settings.", rows, shown=40))
     return Section("methods", "Methods", blocks)
@@ -115,7 +114,7 @@ def _result(source: Source) -> Iterator[str]:
     summary, name = source.summary, metric_name(source.summary.metric)
     if not (winner := source.winner):
         return
-    yield f"The selected configuration was {winner.name} ({_pairs(settings_of(winner))})."
+    yield f"The selected configuration was {winner.name} ({_pairs(winner.settings)})."
     if len(winner.listed) > 1:
         counts = listing(map(str, winner.listed))
         yield f"Its epoch count was chosen among {counts} on the fold mean, the same for all folds."
