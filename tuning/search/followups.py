@@ -1,4 +1,4 @@
-"""What follows a search, on the settings that it found best: finalists, and reference rows."""
+"""Finalists and references: configurations that follow a search, built on its best settings."""
 
 from functools import partial
 from itertools import cycle

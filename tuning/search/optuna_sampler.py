@@ -1,4 +1,4 @@
-"""Choosing configurations, on Optuna's ask and tell. The study is rebuilt from the ledger."""
+"""Sampling configurations through Optuna's ask and tell. The study is rebuilt from the ledger."""
 
 import warnings
 from collections import Counter, deque
@@ -16,11 +16,11 @@ from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Proposal, Role, config_id
 
 TARGETS_PER_STAGE = 3
-"""A sampled concept stage is tried under so many target settings, which cost next to nothing."""
+"""How many target stages are tried on each sampled concept stage. They cost next to nothing."""
 _REPEATS = 20
-"""After so many known configurations in a row, the space is searched in order for a new one."""
+"""After drawing this many known configurations in a row, walk the space to find a new one."""
 _EVEN_FRACTION = 0.5
-"""So much of the budget is dealt evenly among the variants, so that they can be compared."""
+"""The fraction of the trials that is split evenly among the variants, to compare them fairly."""
 
 _SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
     "tpe": lambda seed: optuna.samplers.TPESampler(
@@ -40,7 +40,7 @@ class OptunaSampler:
         self.aims = spec.aims if spec.objectives else ()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
-            # The first seed again would propose the first configurations again.
+            # With the same seed, a resumed search would propose its first configurations again.
             sampler = _SAMPLERS[spec.sampler](spec.seed + len(earlier))
         directions = [optuna.study.StudyDirection.MAXIMIZE] * max(1, len(self.aims))
         self.study = optuna.create_study(directions=directions, sampler=sampler)
@@ -67,7 +67,7 @@ class OptunaSampler:
         return len(self.leaderboard.all) + self.left
 
     def stop_sampling(self) -> None:
-        """Sample no more, if finalists are waiting for the time."""
+        """Sample no more, if finalists are to follow and there is a leader to base them on."""
         if self.followups.finalists and self.leaderboard.leaders:
             self._wanted = 0
 
@@ -90,7 +90,8 @@ class OptunaSampler:
             return
         self._trials[result.proposal.id] = None
         if result.status == "complete" and not result.config.recipe.competes:
-            self.study.tell(trial, state=TrialState.PRUNED)  # However good, it is no place to look.
+            # A reference cannot win, so the sampler must not be drawn to its score.
+            self.study.tell(trial, state=TrialState.PRUNED)
         elif result.status == "complete":
             scores = [sign_of(name) * result.scores(name).mean() for name in self.aims]
             self.study.tell(trial, scores or result.objective)

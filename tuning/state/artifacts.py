@@ -61,7 +61,7 @@ def read(run: Run, name: str) -> bytes:
 def read_predictions(run: Run, leader: TrialResult, redo: bool = False) -> list[Prediction]:
     """A leader's out-of-fold predictions at its chosen epoch, by fold.
 
-    With `redo`, which is only for the sweep that holds the run, a fit that lacks them is reopened.
+    `redo` is for the sweep that holds the run: a fit that lacks them is then taken off the ledger.
     """
     ledger, epoch = Ledger(run.store), leader.epoch
     names = f"classes.{epoch}", f"concepts.{epoch}"

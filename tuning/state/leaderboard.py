@@ -1,4 +1,4 @@
-"""Where each configuration stands, derived from the ledger's entries alone."""
+"""Each configuration's status and scores, derived from the ledger's entries alone."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -19,20 +19,22 @@ from cbmtune.tuning.state.run import Run
 Status = Literal["complete", "running", "pruned", "failed"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 LEADERS = 3
-"""So many of the best configurations keep their fold weights and whole predictions."""
+"""How many of the best configurations keep their fold weights and whole predictions."""
 
 
 @dataclass(frozen=True)
 class TrialResult:
+    """One configuration, with the fits that it has so far."""
+
     proposal: Proposal
     keys: tuple[str, ...]
-    """The fit that gives each fold's score."""
+    """The key of the fit that gives each fold's score."""
     concept_keys: tuple[str, ...]
-    """The concept stage under each of those; empty in joint training."""
+    """The key of each fold's concept stage. Joint training has none."""
     listed: tuple[int, ...]
     """The epoch counts that it may choose from."""
     fits: tuple[Fit, ...]
-    """Those of `keys` that have scores."""
+    """The fits of `keys` that have ended with scores, in the order of their folds."""
     cause: str
     """Why it failed, if it did."""
 

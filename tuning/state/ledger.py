@@ -1,4 +1,4 @@
-"""The ledger, a run's only truth: what was proposed, and every fit that has finished.
+"""The ledger: every proposed configuration and finished fit. All of a run's results derive from it.
 
 An entry is one `.npz` file, never rewritten in place and never a pickle: a JSON record, and arrays.
 The zip format's checksums show damage.
@@ -28,7 +28,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 _log = logging.getLogger(__name__)
 _RECORD_BYTES = 1 << 16
-"""So much of an entry is read for its record, which nearly always ends sooner."""
+"""How much of an entry is read to get its record, which is nearly always shorter."""
 _ZIP_HEADER = struct.Struct("<14xI8xHH")
 """A zip member's header: its checksum, and the lengths of its name and its extra field."""
 
@@ -134,7 +134,7 @@ def read_record(store: Store, name: str) -> bytes:
 
 
 def at_once(store: Store, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    """Map over items, overlapping the round trips to a bucket."""
+    """Map a function over items, on several threads if the store is a bucket."""
     if not store.remote:
         return [function(item) for item in items]
     with ThreadPoolExecutor(8) as pool:
@@ -153,7 +153,7 @@ class Ledger:
         self.store.write(f"fits/{fit.key}.npz", pack(fit.model_dump_json(), arrays))
 
     def forget(self, key: str) -> None:
-        """Have a fit made again."""
+        """Delete a fit's entry, so that the sweep makes the fit again."""
         self.store.delete(f"fits/{key}.npz")
 
     def arrays(self, key: str, wanted: Callable[[str], bool]) -> dict[str, Array]:
