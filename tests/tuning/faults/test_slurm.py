@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import cbmtune
+from cbmtune.cluster.runtime.preemption import TRIGGER_VARIABLE
 from cbmtune.cluster.storage.uris import open_store
 
 SCRIPT = Path(__file__).parents[3] / "cluster" / "deploy" / "sweep.sbatch"
@@ -107,8 +108,10 @@ def test_a_job_that_must_go_checkpoints_is_requeued_and_resumes(grid, tmp_path, 
     job = Job(tmp_path, words, f"--nodes={nodes}")
     for stops, stop in enumerate([near_its_time_limit, pre_empted], 1):
         grid.advance(job, len(grid.steps) + 7)
+        triggers = {Path(raylet.environ()[TRIGGER_VARIABLE]) for raylet in raylets()}
+        assert len(triggers) == nodes
         stop(job)
-        job.until(lambda: len(list(tmp_path.glob("ray/*/checkpoint-now"))) == nodes)
+        job.until(lambda triggers=triggers: all(map(Path.exists, triggers)))
         grid.allow(len(grid.steps) + 1)
         job.reaches("PENDING")
         assert job.output.count(f"Stopped. The same command resumes {grid.out}") == stops
