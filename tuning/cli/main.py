@@ -13,6 +13,7 @@ from cbmtune.tuning.cli import models, runs
 from cbmtune.tuning.cli.cluster import cluster_command
 from cbmtune.tuning.cli.copy import copy_command
 from cbmtune.tuning.cli.data import import_command, inspect_command
+from cbmtune.tuning.cli.repeats import refuse_repeats
 from cbmtune.tuning.cli.report import report_command
 
 _COMMANDS = {
@@ -34,6 +35,10 @@ _COMMANDS = {
 class _InOrderOfUse(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        refuse_repeats(self, args)
+        return super().parse_args(ctx, args)
 
 
 @click.group(

@@ -186,6 +186,8 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
         key, equals, text = word.partition("=")
         if not equals or not key or not text.strip():
             raise UserError(f"'{word}' is not an override. Write key=value, as in space.lr=1e-3.")
+        if key in overrides:
+            raise UserError(f"{key} is given twice. Give it once.")
         overrides[key] = text if key in ("data", "out") else parse_yaml(text, word)
     return overrides
 
