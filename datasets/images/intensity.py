@@ -116,7 +116,8 @@ def _finite(frames: Sequence[Image.Image | Values]) -> Values:
 
 def _span(least: Values, most: Values, lows: Values, highs: Values) -> Scale:
     """The files' whole range, less any extreme that would squeeze all the others together."""
-    low, high = np.quantile(lows, 0.02, method="higher"), np.quantile(highs, 0.98, method="lower")
+    odd = len(lows) // 50 + (len(lows) >= 8)
+    low, high = np.sort(lows)[odd], np.sort(highs)[-1 - odd]
     reach = (high - low) or np.inf
     ends = np.concatenate([least, most, lows, highs])
     usual = ends[(ends >= low - reach) & (ends <= high + reach)]

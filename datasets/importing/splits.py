@@ -27,7 +27,8 @@ def given_splits(cells: Cells, way_out: str) -> list[str]:
     for word, name in names.items():
         if not is_sealed(name) and not is_for_development(name):
             old = cells.spelling[word]
-            train, test = (way_out.format(old=old, new=new) for new in ("train", f"test {old}"))
+            sealed = f"test {old}" if is_sealed(f"test {word}") else "test"
+            train, test = (way_out.format(old=old, new=new) for new in ("train", sealed))
             raise UserError(
                 f"{cells.place(word)}, which does not say whether sweeps may train on it. "
                 f"If they may, use {train}. To seal it, use {test}."

@@ -3,18 +3,22 @@
 import re
 
 _PERSON = (
-    "patient|patienten|paciente|paziente|pat|pt|subject|subj|participant|proband|person"
-    "|individual|donor|volunteer|animal|mouse|case|fall"
+    "patient|patienten|paciente|paziente|subject|subj|participant|proband|person|individual|donor"
+    "|volunteer|case"
 )
+_WITH_AN_ID = "pat|pt|sub|animal|mouse|fall|anon|pseudo|record|hospital(?=n[oru])|chart"
 _PART = "lesion|nodule|slide|wsi|specimen|accession|study|studyinstance|seriesinstance|exam|video"
-_ID = "ids?|uu?id|identifier|no|nr|num|numb|number|nummer|numero|name|code|key|index|idx|hash|ref|#"
+_ID = (
+    "ids?|uu?id|identifier|no|nr|num|numb|number|nummer|numero|name|(?:bar)?code|key|index|idx"
+    "|hash|ref|#"
+)
 _EXTRA = (
     r"anon(?:ymi[sz]ed|ymous)?|pseudo(?:nym(?:i[sz]ed)?)?|deid(?:entified)?|hashed|masked|coded"
-    r"|unique|original|orig|new|old|internal|local|study|dicom|tcga|full|\d|[xy]"
+    r"|unique|original|orig|new|old|internal|local|study|dicom|tcga|submitter|full|\d|[xy]"
 )
 _RECORD = (
     r"mrn|e?mpi|pid|ptid|u?subjid|uhid|nhs|(?:medical|med|health)rec(?:ord)?"
-    rf"|(?:hospital|record|chart)(?=no|num|nr)|(?:anon|pseudo|record)(?=id)|pseudonym|(?:{_PERSON})s?"
+    rf"|pseudonym|(?:{_PERSON})s?|(?:{_WITH_AN_ID})(?:{_ID})"
 )
 _PATIENT = re.compile(
     rf"(?:{_EXTRA}|{_ID})*(?:{_RECORD})(?:{_EXTRA}|{_ID}|record)*"

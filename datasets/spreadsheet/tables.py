@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cbmtune.cluster.errors import UserError, nearest
-from cbmtune.datasets.spreadsheet.patient_columns import may_name_patients
+from cbmtune.datasets.spreadsheet.patient_columns import may_name_patients, names_patients
 from cbmtune.datasets.spreadsheet.readers import OpenQuote, Rows, readings
 from cbmtune.datasets.words import fold
 
@@ -54,10 +54,15 @@ def read_splits(paths: Mapping[str, Path], wanted: Sequence[str], sheet: str | N
     tables = {split: read_table(path, wanted, sheet) for split, path in paths.items()}
     parts = list(tables.values())
     names = {fold(name): name for part in reversed(parts) for name in part.columns}
+    common = set(names).intersection(*(map(fold, part.columns) for part in parts))
 
     def cells(part: Table, name: str) -> Sequence[str]:
-        """Only some of the tables may have a column of patients."""
-        return part.column(name) if fold(name) in map(fold, part.columns) else [""] * len(part)
+        """A table may lack the column of patients, or call it something else."""
+        if fold(name) in map(fold, part.columns):
+            return part.column(name)
+        others = (own for own in part.columns if fold(own) not in common and names_patients(own))
+        stand_in = next(others, None) if names_patients(name) else None
+        return part.columns[stand_in] if stand_in else [""] * len(part)
 
     every = dict.fromkeys([*wanted, *names.values()])
     return Table(

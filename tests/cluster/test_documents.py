@@ -73,3 +73,22 @@ def test_a_fault_gives_place_value_and_way_out(document, message):
     with pytest.raises(UserError) as raised:
         validate(Spec, document, "spec.yaml")
     assert str(raised.value) == f"spec.yaml: {message}"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: " + "[" * 600 + "]" * 600, "nests deeper than 32 levels"),
+        ("".join(f"{' ' * depth}a:\n" for depth in range(40)), "nests deeper than 32 levels"),
+        ("a: &itself [*itself]", "holds itself"),
+        (
+            "a0: &a0 [1]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "more than 1,000,000 values",
+        ),
+    ],
+    ids=["brackets", "indents", "circle", "aliases"],
+)
+def test_yaml_without_end_is_refused(text, message):
+    with pytest.raises(UserError, match=f"spec.yaml .*{message}"):
+        parse_yaml(text, "spec.yaml")

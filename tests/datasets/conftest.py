@@ -41,6 +41,26 @@ class Study:
         image.save(path, **options)
         return path
 
+    def dicom(self, name, pixels, colours="MONOCHROME2", syntax=None, **header):
+        from pydicom import Dataset, FileMetaDataset, uid
+
+        file = Dataset()
+        file.file_meta = FileMetaDataset()
+        file.SOPClassUID, file.SOPInstanceUID = uid.SecondaryCaptureImageStorage, "1.2.3"
+        file.PatientName = "Doe^Jane"
+        file.set_pixel_data(pixels, colours, 8 * pixels.itemsize)
+        file.update(header)
+        file.file_meta.TransferSyntaxUID = syntax or file.file_meta.TransferSyntaxUID
+        file.save_as(self.folder / name, enforce_file_format=True)
+        return self.folder / name
+
+    def files(self, write, count=2, **options):
+        """Import subjects 0, 1 and so on, whose files `write(name, number)` makes."""
+        self.table([["id", "y", "c"], *([n, n % 2, n % 2] for n in range(count))])
+        for number in range(count):
+            write(f"{number}.img", number)
+        return self.load(**{"images": "{id}.img"} | options)
+
     def table(self, rows, name="table.csv", **dialect):
         csv.writer(text := io.StringIO(), **dialect).writerows(rows)
         (self.folder / name).write_text(text.getvalue(), newline="")

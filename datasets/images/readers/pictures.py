@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.images.frames import check_size
@@ -24,7 +24,14 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 class Picture(ImageReader):
     def __init__(self, stream: BinaryIO) -> None:
         self.stream, start = stream, stream.read(512)
-        self.image = image = Image.open(stream, formats=_FORMATS)
+        try:
+            self.image = image = Image.open(stream, formats=_FORMATS)
+        except UnidentifiedImageError:
+            if start.startswith((b"II*", b"MM\0*")):
+                raise ValueError(
+                    "a damaged or rare kind of TIFF. Save it as 8-bit or 16-bit grey or RGB"
+                ) from None
+            raise
         check_size(*image.size)
         # Further frames in other formats are previews and depth maps, not views.
         self.pages = _tiff_pages(image) if image.format == "TIFF" else [0]
@@ -34,11 +41,11 @@ class Picture(ImageReader):
         self.deep_colour = _is_deep_colour(image, start)
         if self.deep_colour or image.mode.startswith(("I", "F")):
             self.kind = "deep colour" if self.deep_colour else "deep grey"
-        across, down = image.info.get("dpi") or image.info.get("resolution") or (1, 1)
+        across, down = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
         # Programs write all sorts of densities into JPEG and BMP files, and viewers ignore them.
         if image.format in ("TIFF", "PNG") and down > 0 and 1 / 16 <= across / down <= 16:
             turned = self.tags.get(_TAG.Orientation, 1) > 4
-            self.aspect = float(down / across if turned else across / down)
+            self.aspect = down / across if turned else across / down
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image | Values]:
         for index in indices:

@@ -8,7 +8,8 @@ from PIL import Image, ImageDraw
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.format.shards import decode_shard
-from cbmtune.datasets.images.preparation import Preparation, load_subject
+from cbmtune.datasets.images.preparation import load_subject
+from cbmtune.datasets.images.steps import DECODER, Preparation
 
 RAMP = np.linspace(0, 255, 256).round().astype(np.uint8).reshape(16, 16)
 GREY = RAMP[..., None].repeat(3, axis=2)
@@ -16,6 +17,7 @@ COLOUR = np.dstack([RAMP, RAMP.T, 255 - RAMP])
 
 
 def load(path, size=16, masks=(), **steps):
+    steps = {"decoder": DECODER, "window": "image"} | steps
     return load_subject([path], Preparation(**steps), size, masks)
 
 
@@ -30,6 +32,9 @@ def stored_bytes(data):
         ("rgb.png", Image.fromarray(COLOUR), COLOUR),
         ("rgb.bmp", Image.fromarray(COLOUR), COLOUR),
         ("rgb.tif", Image.fromarray(COLOUR), COLOUR),
+        ("rgb.ppm", Image.fromarray(COLOUR), COLOUR),
+        ("grey.pgm", Image.fromarray(RAMP), GREY),
+        ("16.pgm", Image.fromarray(RAMP.astype(np.uint16) * 16), GREY),
         ("grey.png", Image.fromarray(RAMP), GREY),
         ("opaque.png", Image.fromarray(COLOUR).convert("RGBA"), COLOUR),
         ("clear.png", Image.fromarray(np.dstack([COLOUR, 0 * RAMP])), 0 * COLOUR),
@@ -40,8 +45,9 @@ def stored_bytes(data):
         ("bits.png", Image.fromarray(RAMP > 127), (GREY > 127) * 255),
     ],
 )
-def test_every_kind_of_image_gives_its_pixels(study, name, image, expected):
-    np.testing.assert_array_equal(load(study.save(name, image))[0], expected)
+@pytest.mark.parametrize("decoder", [1, 2])
+def test_every_kind_of_image_gives_its_pixels(study, name, image, expected, decoder):
+    np.testing.assert_array_equal(load(study.save(name, image), decoder=decoder)[0], expected)
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
@@ -66,19 +72,6 @@ def test_a_jpeg_is_stored_as_it_is_but_for_its_metadata(study, progressive):
     np.testing.assert_array_equal(data.pixels(16)[0], np.asarray(Image.open(path)))
 
 
-def write_dicom(path, pixels, colours, **header):
-    from pydicom import Dataset, FileMetaDataset, uid
-
-    file = Dataset()
-    file.file_meta = FileMetaDataset()
-    file.SOPClassUID, file.SOPInstanceUID = uid.SecondaryCaptureImageStorage, "1.2.3"
-    file.PatientName = "Doe^Jane"
-    file.set_pixel_data(pixels, colours, 8 * pixels.itemsize)
-    file.update(header)
-    file.save_as(path, enforce_file_format=True)
-    return path
-
-
 @pytest.mark.parametrize(
     ("pixels", "colours", "header", "expected"),
     [
@@ -94,15 +87,16 @@ def write_dicom(path, pixels, colours, **header):
         ),
     ],
 )
-def test_dicom_is_shown_as_a_viewer_would(tmp_path, pixels, colours, header, expected):
-    path = write_dicom(tmp_path / "IM0001", pixels, colours, **header)
-    np.testing.assert_allclose(load(path)[0], expected, atol=1)
+@pytest.mark.parametrize("decoder", [1, 2])
+def test_dicom_is_shown_as_a_viewer_would(study, pixels, colours, header, expected, decoder):
+    path = study.dicom("IM0001", pixels, colours, **header)
+    np.testing.assert_allclose(load(path, decoder=decoder)[0], expected, atol=1)
 
 
 def test_frames_become_evenly_spaced_views_and_headers_are_dropped(study):
     study.columns(id=[1, 2])
     frames = np.arange(10, dtype=np.uint8)[:, None, None] + np.zeros((16, 16), np.uint8)
-    write_dicom(study.folder / "1.x", frames, "MONOCHROME2")
+    study.dicom("1.x", frames, "MONOCHROME2")
     pages = [Image.fromarray(frame + 100) for frame in frames[:3]]
     study.save("2.x", pages[0], format="TIFF", save_all=True, append_images=pages[1:])
     data = study.load(images="{id}.x", frames=5)

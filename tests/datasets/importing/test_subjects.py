@@ -115,3 +115,99 @@ def test_a_sealed_share_is_stratified_and_keeps_groups_and_copies_whole(study):
         np.testing.assert_allclose(np.bincount(test.labels), [16, 4], atol=2)
         sealed.append(test.ids.tolist())
     assert sealed[0] == sealed[1] != sealed[2]
+
+
+@pytest.mark.parametrize(
+    ("given", "labels"),
+    [
+        (["low=2,3", "high=4*,5"], [0, 1, 1, 1, 0]),
+        (["rest=*", "four=4?"], [0, 1, 1, 0, 0]),
+        (["low=[23],4a", "high=4*,5"], [0, 0, 1, 1, 0]),
+    ],
+)
+def test_wildcards_in_classes(study, given, labels):
+    study.columns(y=["2", "4A", "4b", "5", "3"])
+    assert study.load(classes=given).labels.tolist() == labels
+
+
+@pytest.mark.parametrize(
+    ("mark", "classes", "names"),
+    [("X", [], ("no", "yes")), ("✓", [], ("no", "yes")), ("ill", ["well", "ill"], ("well", "ill"))],
+)
+def test_a_label_that_only_marks_the_positives(study, mark, classes, names):
+    study.columns(y=[mark, "", "n/a", ""])
+    with pytest.raises(UserError, match=f"y is '{mark}' or blank .* --blank absent"):
+        study.run(classes=classes)
+    data = study.load(classes=classes, blank="absent")
+    assert (data.schema.classes, data.labels.tolist()) == (names, [1, 0, 0])
+
+
+def test_blank_absent_labels_nobody_where_the_label_has_its_own_no(study):
+    study.columns(y=["yes", "", "no"])
+    assert study.load(blank="absent").ids.tolist() == ["1", "3"]
+
+
+@pytest.mark.parametrize("column", ["y", "c"])
+@pytest.mark.parametrize("cells", [["1", "-1", ""], ["1.0", "-1.0", "", "0.0"]])
+@pytest.mark.parametrize("options", [{}, {"blank": "absent"}])
+def test_minus_one_beside_blanks_must_be_explained(study, column, cells, options):
+    study.columns(**{column: cells})
+    with pytest.raises(UserError, match=f"uncertain .* --map '{column}:-1=' --blank absent"):
+        study.run(**options)
+    data = study.load(columns={column: {"map": {"-1": ""}}}, blank="absent")
+    if column == "y":
+        assert (data.ids[:2].tolist(), data.labels[:2].tolist()) == (["1", "3"], [1, 0])
+    else:
+        np.testing.assert_array_equal(data.concepts[:3, 0], [1, np.nan, 0])
+
+
+def test_minus_one_may_mean_no(study):
+    study.columns(c=["1", "-1", ""])
+    np.testing.assert_array_equal(study.load(blank="missing").concepts[:, 0], [1, 0, np.nan])
+
+
+@pytest.mark.parametrize(
+    "error", ["#N/A", "#NAME?", "#NUM!", "#DIV/0!", "#NV", "#WERT!", "Err:502"]
+)
+def test_a_spreadsheets_errors_are_missing_and_never_absent(study, error):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for line in study.columns(c=["yes", error, ""]).read_text().splitlines():
+        book.active.append([cell or None for cell in line.split(",")])
+    book.save(study.folder / "table.xlsx")
+    for table in study.folder.glob("table.*"):
+        data = study.load(table, blank="absent")
+        np.testing.assert_array_equal(data.concepts[:, 0], [1, np.nan, 0])
+
+
+def test_views_follow_the_order_of_their_patterns(study):
+    study.table([["id", "y", "c"], ["a", 0, 0], ["b", 1, 1]])
+    pixels = [study.image(name) for name in ("z/a_2.png", "z/a_10.png", "m/a.png", "m/b.png")]
+    patterns = ["z/{id}_*.png", "m/{id}.png"]
+    np.testing.assert_array_equal(study.load(images=patterns, id=None).pixels(12), pixels)
+    assert study.findings(images=patterns)["missing-view"] == ("table.csv row 3 (z/b_*.png)",)
+    with pytest.raises(UserError, match=r"No row has its image. Tried .*q/a.png"):
+        study.run(images=[*patterns, "q/{id}.png"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"columns": {"y": {"kind": "continuous"}}}, "--continuous has no effect on 'y'"),
+        ({"columns": {"y": {"bins": [1]}}}, "--bins has no effect on 'y'"),
+        ({"keep": "g", "columns": {"g": {"separators": ["&"]}}}, "--multi has no effect on 'g'"),
+        ({"id": None, "columns": {"id": {"map": {"1": "2"}}}}, "--map has no effect on 'id'"),
+        ({"mask_margin": 0.5}, "--mask-margin has no effect"),
+        ({"cut": True}, "--cut has no effect"),
+        ({"seed": 1}, "--seed has no effect"),
+        ({"concept_set": 112}, "--concept-set has no effect"),
+        ({"window": "40,400"}, "--window has no effect"),
+        ({"window": "40"}, "'40' is no window"),
+        ({"not_patient": "g"}, "--not-patient has no effect"),
+    ],
+)
+def test_an_option_with_no_effect_is_refused(study, options, message):
+    study.columns(g=["a", "b"])
+    with pytest.raises(UserError, match=message):
+        study.run(**options)
