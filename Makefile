@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test faults lint tools browser install-check
+.PHONY: sweep gpu-check test faults lint tools browser install-check
 
 # Overrides go in ARGS: make sweep ARGS="trials=8"
 sweep: .venv/installed
@@ -11,6 +11,11 @@ sweep: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# Checks a GPU against the CPU and times it against the baseline. Without a GPU it runs smaller.
+gpu-check: .venv/installed-dev
+	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 # The long fault tests, which `make test` leaves out.
 faults: .venv/installed-dev tools

@@ -9,7 +9,7 @@ After two epochs of warming up, each side's time is its quickest of three epochs
 import argparse
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -38,7 +38,7 @@ def quickest(epoch: Callable[[], None]) -> float:
     for _ in range(5):
         started = time.perf_counter()
         epoch()
-        if torch.cuda.is_available():
+        if default_device().type == "cuda":
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
     return min(seconds[2:])
@@ -81,18 +81,20 @@ def compare(size: int, batch: int, steps: int) -> tuple[float, float]:
     return theirs / steps, quickest(lambda: stack.train(stack.epoch + 1)) / steps
 
 
+def table(size: int, batches: Sequence[int], steps: int) -> Iterator[str]:
+    yield "| Subjects in a batch | Baseline's step | cbm-tune's | Ratio |\n|---|---|---|---|"
+    for batch in batches:
+        theirs, ours = compare(size, batch, steps)
+        yield f"| {batch} | {theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {theirs / ours:.1f}× |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--batches", type=int, nargs="+", default=[4, 64])
     parser.add_argument("--steps", type=int, default=40)
     options = parser.parse_args()
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(f"{device}, {options.size} px\n\n| Batch | Baseline step | Engine step | Ratio |")
-    print("|---|---|---|---|")
-    for batch in options.batches:
-        theirs, ours = compare(options.size, batch, options.steps)
-        print(f"| {batch} | {theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {theirs / ours:.1f}× |")
+    print(*table(options.size, options.batches, options.steps), sep="\n")
 
 
 if __name__ == "__main__":

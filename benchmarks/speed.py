@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,11 @@ from cbmtune.datasets.importing.subjects import build_cohort
 from cbmtune.datasets.spreadsheet.tables import read_table
 
 HERE = Path(__file__).resolve().parent
-COMMAND = Path(sys.executable).with_name("cbm-tune")
+COMMAND = [sys.executable, "-P", "-c", "from cbmtune.tuning.cli.main import main; main()"]
+HEADER = (
+    "| Workload | Baseline | cbm-tune | Ratio | Baseline's best AUROC | cbm-tune's |\n"
+    "|---|---|---|---|---|---|"
+)
 
 
 def timed(folder: Path, *commands: list[Any]) -> float:
@@ -38,21 +43,23 @@ def timed(folder: Path, *commands: list[Any]) -> float:
     return time.perf_counter() - started
 
 
-def product(spec: dict[str, Any], folder: Path) -> tuple[float, float]:
+def product(spec: dict[str, Any], data: dict[str, Any], folder: Path) -> tuple[float, float]:
     folder.mkdir()
-    (folder / "recipe.yaml").write_text(json.dumps(recipe(spec["data"])))
+    (folder / "recipe.yaml").write_text(json.dumps(data))
     (folder / "spec.yaml").write_text(json.dumps(spec | {"data": "data", "out": "run"}))
     seconds = timed(
-        folder, [COMMAND, "import", "recipe.yaml", "--out", "data"], [COMMAND, "sweep", "spec.yaml"]
+        folder,
+        [*COMMAND, "import", "recipe.yaml", "--out", "data"],
+        [*COMMAND, "sweep", "spec.yaml"],
     )
     summary = json.loads((folder / "run/summary.json").read_text())
     assert not summary["counts"]["failed"]
     return seconds, summary["raw"]
 
 
-def baseline(spec: dict[str, Any], folder: Path) -> tuple[float, float]:
+def baseline(spec: dict[str, Any], data: dict[str, Any], folder: Path) -> tuple[float, float]:
     """On the subjects and folds of the product's run in `folder`."""
-    how = make_recipe(recipe(spec["data"]), {}, "recipe")
+    how = make_recipe(data, {}, "recipe")
     cohort = build_cohort(read_table(how.table, how.wanted), how)
     files = {s.id: [str(source.image.path) for source in s.sources] for s in cohort.subjects}
     dataset = open_dataset(str(folder / "data"))
@@ -67,22 +74,27 @@ def baseline(spec: dict[str, Any], folder: Path) -> tuple[float, float]:
     return seconds, float((folder / "baseline.txt").read_text())
 
 
+def compare(name: str, spec: dict[str, Any], data: dict[str, Any]) -> Iterator[str]:
+    """A workload's rows of the table. `data` is the recipe of its import."""
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = {name: product(spec, data, Path(scratch, "whole"))}
+        if spec["sampler"] == "tpe":
+            ours[f"{name}, pruned"] = product(spec | {"prune": True}, data, Path(scratch, "pruned"))
+        theirs, their_best = baseline(spec, data, Path(scratch, "whole"))
+    for label, (seconds, best) in ours.items():
+        times = f"{theirs:.0f} s | {seconds:.0f} s | {theirs / seconds:.1f}×"
+        yield f"| {label} | {times} | {their_best:.3f} | {best:.3f} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
-    print("| Workload | Baseline | cbm-tune | Ratio | Baseline's best AUROC | cbm-tune's |")
-    print("|---|---|---|---|---|---|", flush=True)
-    for name in parser.parse_args().workloads or WORKLOADS:
+    names = parser.parse_args().workloads or WORKLOADS
+    print(HEADER, flush=True)
+    for name in names:
         spec = WORKLOADS[name]
         find_pretrained(spec["space"]["encoder"])
-        with tempfile.TemporaryDirectory() as scratch:
-            ours = {name: product(spec, Path(scratch, "whole"))}
-            if spec["sampler"] == "tpe":
-                ours[f"{name}, pruned"] = product(spec | {"prune": True}, Path(scratch, "pruned"))
-            theirs, their_best = baseline(spec, Path(scratch, "whole"))
-        for label, (seconds, best) in ours.items():
-            times = f"{theirs:.0f} s | {seconds:.0f} s | {theirs / seconds:.1f}×"
-            print(f"| {label} | {times} | {their_best:.3f} | {best:.3f} |", flush=True)
+        print(*compare(name, spec, recipe(spec["data"])), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

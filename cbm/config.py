@@ -18,7 +18,7 @@ from cbmtune.cbm.registry import MODELS, ModelKind, Settings, Value, model_kind
 from cbmtune.cbm.scope import Scope
 from cbmtune.cluster.errors import nearest
 
-ENGINE = 3
+ENGINE = 4
 """The version of the training code. Raise it when the same settings would train to another result.
 
 It names the feature caches. A run records the one that it began under, for the keys of its fits.

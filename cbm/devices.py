@@ -1,5 +1,6 @@
 """Choosing a device, and moving data to it without making the host wait."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,10 @@ from torch import Tensor
 from cbmtune.cbm.evaluation.metrics import Array
 
 CPU = torch.device("cpu")
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|ALLOC_FAILED|ALLOCATION_FAILED|STATUS_NOT_INITIALIZED"
+)
+"""How torch, the driver, cuBLAS and cuDNN say it. The last is from a library that cannot start."""
 
 
 @cache
@@ -28,6 +33,18 @@ def cuda_device(index: int = 0) -> torch.device:
     ones = torch.ones(2, 2, 2, 2, device=device)
     (torch.conv2d(ones, ones).flatten(1) @ ones[0, 0]).sum().item()
     return device
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    said = isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    return said or (error.__cause__ is not None and is_out_of_memory(error.__cause__))
+
+
+def is_gpu_busy(error: BaseException) -> bool:
+    """Whether other processes hold the GPU's memory, or hold it in exclusive-process mode."""
+    return is_out_of_memory(error) or "busy or unavailable" in str(error)
 
 
 def send(array: Array, device: torch.device) -> Tensor:

@@ -30,6 +30,9 @@ from cbmtune.cbm.training.optimiser import ParamGroup, create_optimiser
 from cbmtune.cbm.training.targets import TrainStats
 from cbmtune.datasets.dataset import Dataset
 
+_PREDICTION_VALUES = 2**22
+"""Heads predict for as many subjects at once as make their widest activation about this large."""
+
 
 class Stack:
     """Members that share a `Config.stack_key`, with their optimiser and their place in training.
@@ -149,8 +152,12 @@ class Stack:
 
     def predict(self, subjects: Sequence[Array], mc_dropout: bool = False) -> list[Logits]:
         """Each member's answers for its own list of subjects."""
-        at_once = 128 if self.encoder is None else max(32, self.batches.batch)
-        if self.encoder is not None:
+        if self.encoder is None:
+            samples = getattr(self.heads.upper, "samples", 1)
+            widest = max(self.plan.width * self.feed.counts.mean(), self.plan.concepts * samples)
+            at_once = int(np.clip(_PREDICTION_VALUES // (len(self.members) * widest), 1, 1024))
+        else:
+            at_once = max(32, self.batches.batch)
             self.encoder.eval()
         copies = self.batches.copies
         return infer(self.heads, self._encode, self.feed, subjects, copies, at_once, mc_dropout)
@@ -160,7 +167,7 @@ class Stack:
         own, train = self.members[member], self.members[member].subjects
         heads = Heads(replace(self.plan, seeds=[own.seed]), "target").eval()
         heads.load_state_dict(
-            {n: w for n, w in self.weights(member).items() if n.startswith("upper.")}
+            {n: w.cpu() for n, w in self.weights(member).items() if n.startswith("upper.")}
         )
         logits, truth = everyone.concepts[train], self.dataset.concepts[train]
         scale = Scale.of(self.balance(member), own.config, logits, truth)

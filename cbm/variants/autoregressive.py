@@ -33,6 +33,8 @@ class ChainTarget(TargetHead):
     """
 
     draws: Tensor
+    samples = _SAMPLES
+    """How many concept vectors a prediction holds for each subject."""
 
     def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)

@@ -9,10 +9,11 @@ import pytest
 from PIL import Image
 
 import cbmtune
+from cbmtune.cbm.gpu_probe import Gpu
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.tuning.api import monitor, sweep
 from cbmtune.tuning.execution import connection
-from cbmtune.tuning.search.tasks import InterventionTask, TrialResources
+from cbmtune.tuning.search.tasks import FitTask, TrialResources
 from cbmtune.tuning.worker.run_task import run_task
 
 SMALL = {"concept_layers": "16", "fusion": "mean", "batch": 128, "epochs": [2, 4], "lr": 1e-2}
@@ -24,18 +25,22 @@ class Local:
 
     def __init__(self, out):
         self.out, self.tasks, self.execute, self.cluster = out, [], run_task, TWO_CPUS
+        self.gpus = [Gpu(name="declared")]
+
+    def assist(self, task):
+        """Runs the tasks that are not fits."""
+        return run_task(replace(task, resources=TrialResources()))
 
     def run_trials(self, search, tick):
         flying = []
         while True:
             tick()
-            slots = search.allocation.slots(self.cluster)
-            while len(flying) < slots and (task := search.next_task(self.cluster)):
+            while task := search.next_task(self.cluster):
                 flying.append(task)
             if not flying:
                 return
-            if isinstance(task := flying.pop(0), InterventionTask):
-                search.finished(task, run_task(replace(task, share=TrialResources())), self.cluster)
+            if not isinstance(task := flying.pop(0), FitTask):
+                search.finished(task, self.assist(task), self.cluster)
                 continue
             self.tasks.append(task)
             search.finished(task, self.execute(task), self.cluster)
@@ -57,6 +62,7 @@ def local(tmp_path, monkeypatch):
     monkeypatch.setattr(connection, "connect", lambda **_: nullcontext(runner.cluster))
     monkeypatch.setattr(sweep, "warm_cache", nullcontext)
     monkeypatch.setattr(monitor, "resources", lambda: runner.cluster)
+    monkeypatch.setattr(connection, "probe_gpus", lambda: runner.gpus)
     monkeypatch.setattr(connection, "require_visible", lambda *_: None)
     monkeypatch.setattr("cbmtune.tuning.execution.runner.run_trials", runner.run_trials)
     return runner

@@ -8,9 +8,10 @@ from contextlib import suppress
 from copy import copy
 
 from cbmtune.cluster.errors import StorageError, UserError
-from cbmtune.cluster.runtime.connect import Cluster, resources
+from cbmtune.cluster.runtime.connect import resources
 from cbmtune.cluster.storage.lease import Lease
 from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.execution.connection import Hardware
 from cbmtune.tuning.outputs.progress import Update, progress, say
 from cbmtune.tuning.outputs.publisher import Publisher
 from cbmtune.tuning.outputs.status_text import describe_run
@@ -24,14 +25,16 @@ _BOARD_EVERY = 60.0
 """The least seconds between two leaderboards in a log."""
 
 
-def announce(search: Search, dataset: Dataset, cluster: Cluster) -> None:
+def announce(search: Search, dataset: Dataset, hardware: Hardware) -> None:
     run, done = search.run, len(search.leaderboard.all) - len(search.leaderboard.open)
     subjects = counted(len(dataset), "subject")
+    names = ", ".join(dict.fromkeys(gpu.name for gpu in hardware.gpus))
+    devices = f"{TrialResources(hardware.cluster.cpus, hardware.gpu_count)}"
     verb = "Resuming" if search.leaderboard.fits else "Starting"
     say(
         f"{verb} {run.spec.out}: {search.left} "
         f"{'more ' if done else ''}configurations, {counted(run.folds, 'fold')} of {subjects}, "
-        f"on {TrialResources(cluster.cpus, cluster.gpus)} in {run.precision}."
+        f"on {devices}{names and f' ({names})'} in {run.precision}."
     )
     if dataset.left_out:
         shown = ", ".join(dataset.left_out[:10]) + (", ..." if len(dataset.left_out) > 10 else "")
@@ -109,6 +112,11 @@ def _show(search: Search, update: Update) -> None:
         remarks.append(
             f"leader {leader.config.variant} at {metric} {leader.scores(metric).mean():.3f}"
         )
-    if not search.allocation.capacity(resources()):
+    if activities := list(search.activities.values()):
+        remarks.append(
+            activities[0] + (f" (and {more} more)" if (more := len(activities) - 1) else "")
+        )
+    cluster = resources()
+    if not all(each.room(cluster) for each in +search.allocation.running):
         remarks.append("waiting for a node")
     update(ended + partly, ended + search.left, ", ".join(remarks))

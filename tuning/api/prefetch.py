@@ -4,6 +4,7 @@ The work goes into the node's cache, where the trial actors find it or join it. 
 this process: whatever stops it, the actors meet again and report.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from pydantic import BaseModel
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.pretrained import TINY, Pretrained
-from cbmtune.cbm.precision import Precision, has_gpu
+from cbmtune.cbm.gpu_probe import has_nvidia_driver
+from cbmtune.cbm.precision import Precision
 from cbmtune.cluster.runtime.node import PACKAGE
 from cbmtune.datasets.dataset import open_dataset
 from cbmtune.tuning.api.preflight import Checked
@@ -57,11 +59,12 @@ def warm_cache(checked: Checked) -> Iterator[None]:
 
 
 def main() -> None:
+    gc.disable()  # This process is short-lived, and most of its time goes on imports.
     job = _Job.model_validate_json(sys.argv[1])
     threading.Thread(target=_end_with_driver, daemon=True).start()
     dataset = open_dataset(job.data)
     dataset.pixels(*job.config.framing)
-    if job.config.finetune != "all" and not has_gpu():
+    if job.config.finetune != "all" and not has_nvidia_driver():
         import torch
 
         from cbmtune.cbm.training.features import FeatureCache

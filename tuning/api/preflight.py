@@ -9,11 +9,11 @@ from cbmtune.cbm.config import Config, digest
 from cbmtune.cbm.encoders.pretrained import CLIP, Pretrained, find_clip, find_pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import GOALS
+from cbmtune.cbm.gpu_probe import has_nvidia_driver
 from cbmtune.cbm.plugins import code_digest, is_import_path
-from cbmtune.cbm.precision import Precision, has_gpu, native_precision
+from cbmtune.cbm.precision import Precision, cpu_precision
 from cbmtune.cbm.registry import model_kind
 from cbmtune.cluster.errors import UserError
-from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.folds import USUAL_FOLDS, Folds, given_validation, validation_sets
 from cbmtune.tuning.search.grid_sampler import named_points
@@ -28,14 +28,14 @@ class Checked:
     dataset: Dataset
     first: Config
     precision: Precision
-    """Like `first`, what a cluster of this machine alone would use."""
+    """Like `first`, a guess from this machine alone, which holds if it trains on its CPUs."""
     folds: Folds
     weights: dict[str, Pretrained]
 
-    def start(self, cluster: Cluster, precision: Precision) -> Run:
+    def start(self, cpus: int, gpus: int, precision: Precision) -> Run:
         """Fix the rest from the hardware, and store the run."""
         spec, dataset = self.spec, self.dataset
-        defaults = defaults_for(spec, dataset, cluster.cpus, _gpus(spec, cluster.gpus), precision)
+        defaults = defaults_for(spec, dataset, cpus, gpus, precision, len(self.folds.validation))
         weights = _weights(spec, defaults, dataset, self.weights)
         run = Run(
             spec=spec,
@@ -54,8 +54,8 @@ class Checked:
 
 
 def check(spec: Spec, dataset: Dataset) -> Checked:
-    gpus = _gpus(spec, has_gpu())
-    precision = native_precision(gpus) if spec.precision == "auto" else spec.precision
+    gpus = has_nvidia_driver() if spec.resources.gpus is None else spec.resources.gpus > 0
+    precision = cpu_precision() if spec.precision == "auto" else spec.precision
     defaults = defaults_for(spec, dataset, os.cpu_count() or 1, gpus, precision)
     spaces = spec.spaces(defaults.space, len(dataset.schema.classes))
     if spec.sampler == "grid":
@@ -69,10 +69,6 @@ def check(spec: Spec, dataset: Dataset) -> Checked:
         _require_defined(spec.metric, dataset, inner.validation)
     first = Config.model_validate(next(next(iter(spaces.values())).points()))
     return Checked(spec, dataset, first, precision, folds, weights)
-
-
-def _gpus(spec: Spec, present: int) -> bool:
-    return bool(present if spec.resources.gpus is None else spec.resources.gpus)
 
 
 def _folds(spec: Spec, dataset: Dataset) -> Folds:

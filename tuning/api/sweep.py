@@ -13,13 +13,14 @@ from cbmtune.cluster.storage.uris import open_store
 from cbmtune.tuning.api.monitor import announce, watch
 from cbmtune.tuning.api.prefetch import warm_cache
 from cbmtune.tuning.api.preflight import check
-from cbmtune.tuning.execution.connection import join, precision_on
+from cbmtune.tuning.execution.connection import join
 from cbmtune.tuning.outputs.publisher import Publisher
 from cbmtune.tuning.report import write_report
 from cbmtune.tuning.search.nested import NestedSearch
 from cbmtune.tuning.search.scheduler import Search
 from cbmtune.tuning.spec.sweep_spec import load_spec
-from cbmtune.tuning.state.run import FOLDS, RUN, default_out, read_run
+from cbmtune.tuning.state.ledger import at_once
+from cbmtune.tuning.state.run import FEATURES, FOLDS, RUN, default_out, read_run
 from cbmtune.tuning.state.summary import INTERVENTIONS, Results, status
 
 
@@ -38,11 +39,12 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
         raise UserError(f"out is {store.uri}, which holds other files. Choose a new folder.")
 
     with lease(store) as held, ExitStack() as stack:
-        cluster = None
+        hardware = None
         if checked and not store.exists(RUN):
             stack.enter_context(warm_cache(checked))
-            cluster = join(stack, given)
-            run = checked.start(cluster, precision_on(given, cluster))
+            hardware = join(stack, given)
+            cpus, gpus = hardware.cluster.cpus, hardware.gpu_count
+            run = checked.start(cpus, gpus, hardware.precision(given))
         else:
             run = read_run(store.uri).resumed(given, dataset)
             run.save()
@@ -50,11 +52,15 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
         publisher = Publisher(search.leaderboard, dataset, started)
         if search.left:
             store.delete(INTERVENTIONS)  # The same winner may come to train for longer.
-            announce(search, dataset, cluster or join(stack, given))
+            hardware = hardware or join(stack, given)
+            search.allocation.use(hardware.gpus, hardware.cluster)
+            announce(search, dataset, hardware)
             watch(search, publisher, held)
         stack.close()
         held.check()
         more = search.left or any(s.may_go_on for s in search.leaderboard.all.values())
+        if not more:
+            at_once(store, store.delete, store.list(f"{FEATURES}/"))
         nested = search.result() if isinstance(search, NestedSearch) else None
         publisher.publish("out of time" if more else "finished", search.sampler.budget, nested)
         write_report(search.leaderboard, dataset)

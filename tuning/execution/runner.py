@@ -1,13 +1,10 @@
 """The search on Ray Tune: each trial is one task, on an actor that is reused."""
 
-import logging
-import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 from ray import tune
 from ray.tune.experiment import Trial
@@ -19,35 +16,28 @@ from cbmtune.datasets.dataset import BUILTIN
 from cbmtune.tuning.execution.node_wait import NodeWait
 from cbmtune.tuning.execution.prometheus import Gauges
 from cbmtune.tuning.execution.trainable import CbmTrial, TaskPayload
-from cbmtune.tuning.execution.tune_patches import Controller
+from cbmtune.tuning.execution.tune_internals import patched_tune
 from cbmtune.tuning.outputs.progress import say
 from cbmtune.tuning.search.scheduler import Search
 from cbmtune.tuning.search.tasks import Outcome
 
-_TUNE_SWITCHES = {
-    "RAY_AIR_NEW_OUTPUT": "0",
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
-    "TUNE_MAX_PENDING_TRIALS_PG": "10000",
-    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000",
-    "TUNE_WARN_THRESHOLD_S": "1000000",
-}
-_LOOK_EVERY = 2.0
+_GRACE_SECONDS, _GRACE_SHARE = 2.0, 0.02
+"""After the time limit, tasks have this long and this share of it to write their checkpoints."""
+_LOOK_EVERY = 1.0
 """Seconds between looks at which nodes there are."""
 
 
 class _Dispatcher(Searcher):
     """Keeps every slot fed. Tune's own state is scratch: a sweep resumes from the ledger."""
 
-    def __init__(self, search: Search, tick: Callable[[], None], places: SharedStores) -> None:
+    def __init__(self, search: Search, tick: Callable[[], None], stores: SharedStores) -> None:
         super().__init__()
-        self.search, self.tick, self.places = search, tick, places
+        self.search, self.tick, self.stores = search, tick, stores
         self.running: dict[str, TaskPayload] = {}
         self.started: set[str] = set()
         self.error: Exception | None = None
         self.stranded = False
-        """No trial has an actor, and those that wait for one are better planned anew."""
+        """The tasks in flight are to be withdrawn: no node suits them, or time is up."""
         self.cluster, self.looked = resources(), time.monotonic()
         self.gauges, self.node_wait = Gauges(search), NodeWait()
 
@@ -70,12 +60,14 @@ class _Dispatcher(Searcher):
         if time.monotonic() > self.looked + _LOOK_EVERY:
             self.guarded(self._look)
         self.guarded(self.tick)
-        if len(self.running) >= self.search.allocation.slots(self.cluster):
-            return None
         if task := self.guarded(self.search.next_task, self.cluster):
-            self.running[trial_id] = TaskPayload(task, self.places)
+            self.running[trial_id] = TaskPayload(task, self.stores)
             return {"payload": self.running[trial_id]}
         return None if self.running else Searcher.FINISHED
+
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        if activity := result.get("activity"):
+            self.search.activities[trial_id] = activity
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
@@ -86,6 +78,7 @@ class _Dispatcher(Searcher):
 
     def end(self, trial_id: str, report: Callable[..., None], *details: object) -> None:
         self.started.discard(trial_id)
+        self.search.activities.pop(trial_id, None)
         if payload := self.running.pop(trial_id, None):
             self.guarded(report, payload.take(), *details)
 
@@ -97,12 +90,19 @@ class _Dispatcher(Searcher):
     def _look(self) -> None:
         self.cluster, self.looked = resources(), time.monotonic()
         self.gauges.update()
-        share = self.search.allocation.share(self.cluster)
-        self.node_wait.check(share, self.cluster)
-        if self.running and not self.started:
-            asked = {payload.task.share for payload in self.running.values()}
-            outdated = share.room(self.cluster) and not any(s.room(self.cluster) for s in asked)
-            self.stranded = bool(outdated) or self.looked > self.search.deadline
+        search, cluster = self.search, self.cluster
+        asked = {payload.task.resources for payload in self.running.values()}
+        unplaceable = [each for each in asked if not each.room(cluster)]
+        # Threads were counted on nodes that have gone, and fewer would fit.
+        fewer = search.allocation.on_cpus(cluster).room(cluster)
+        outdated = bool(fewer) and any(not each.gpus for each in unplaceable)
+        if asked and not outdated:
+            self.node_wait.check(next(iter(unplaceable or asked)), cluster)
+        grace = _GRACE_SECONDS + _GRACE_SHARE * 3600 * (search.run.spec.hours or 0)
+        late = self.looked - search.deadline
+        self.stranded = bool(asked) and (
+            late > grace or (not self.started and (outdated or late > 0))
+        )
 
 
 class _Watcher(tune.Callback, tune.Stopper):
@@ -129,8 +129,8 @@ class _Watcher(tune.Callback, tune.Stopper):
 def run_trials(search: Search, tick: Callable[[], None]) -> None:
     """Run the search to its end on the connected cluster, calling `tick` often."""
     spec = search.run.spec
-    with shared_stores(None if spec.data == BUILTIN else spec.data, str(spec.out)) as places:
-        dispatcher = _Dispatcher(search, tick, places)
+    with shared_stores(None if spec.data == BUILTIN else spec.data, str(spec.out)) as stores:
+        dispatcher = _Dispatcher(search, tick, stores)
         _tune(dispatcher)
         while dispatcher.stranded and not dispatcher.error:
             dispatcher.take_back()  # Tune cannot withdraw a trial that waits, except by ending.
@@ -141,19 +141,7 @@ def run_trials(search: Search, tick: Callable[[], None]) -> None:
 
 def _tune(dispatcher: _Dispatcher) -> None:
     watcher = _Watcher(dispatcher)
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        patch.dict(os.environ, _TUNE_SWITCHES),
-        patch("ray.tune.tune.TuneController", Controller),
-        # No loggers, and no progress reporter, which would keep every trial.
-        patch("ray.tune.tune._create_default_callbacks", lambda own, **_: own),
-        # A lost actor gets one line of ours, in place of a traceback and a closing error.
-        patch.object(logging.getLogger("ray.tune.execution.tune_controller"), "disabled", True),
-        patch.object(logging.getLogger("ray.tune.tune"), "disabled", True),
-        # Tune would copy the driver's AWS keys into each actor's runtime environment, which Ray
-        # writes to its logs and serves from its dashboard.
-        patch("ray.tune.execution.class_cache.ENV_VARS_TO_PROPAGATE", set()),
-    ):
+    with tempfile.TemporaryDirectory() as scratch, patched_tune():
         tune.run(
             CbmTrial,
             name="cbm-tune",

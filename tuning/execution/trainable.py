@@ -1,8 +1,12 @@
 """The Tune actor, and what Tune carries to it."""
 
+import gc
 import socket
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import cache
 from typing import Any, Self
 
 import ray
@@ -12,18 +16,21 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.visibility import SharedStores
 from cbmtune.tuning.search.tasks import Outcome, Task
 
+_REPORT_EVERY = 4.0
+"""Seconds between a running task's reports of what it is doing."""
+
 
 class TaskPayload:
     """A task in Tune's hands. Tune would copy it often, and keep the copies to the sweep's end."""
 
-    def __init__(self, task: Task, places: SharedStores) -> None:
-        self.task, self.places, self._name = task, places, repr(task)
+    def __init__(self, task: Task, stores: SharedStores) -> None:
+        self.task, self.stores, self._name = task, stores, repr(task)
         self._deadline = time.monotonic() + task.seconds_left
 
     def take(self) -> Task:
         """The task, which Tune then no longer keeps alive."""
         task = self.task
-        del self.task, self.places
+        del self.task, self.stores
         return task
 
     def __deepcopy__(self, _: object) -> Self:
@@ -33,32 +40,56 @@ class TaskPayload:
         """It is sent once it has an actor, and the wait for that counts against `hours`."""
         if not hasattr(self, "task"):
             return str, (self._name,)
-        left = self._deadline - time.monotonic()
-        return TaskPayload, (replace(self.task, seconds_left=left), self.places)
+        return TaskPayload, (self.current(), self.stores)
+
+    def current(self) -> Task:
+        """The task, with the time that is left now."""
+        return replace(self.task, seconds_left=self._deadline - time.monotonic())
 
     def __repr__(self) -> str:
         return self._name
 
 
+@cache
+def _run_task() -> Callable[..., Outcome]:
+    """Imported by an actor's first task, since the driver has no use for torch."""
+    gc.disable()  # Imports make many objects and no garbage, so collecting only slows them.
+    try:
+        from cbmtune.tuning.worker.run_task import run_task
+    finally:
+        gc.freeze()
+        gc.enable()
+    return run_task
+
+
 class CbmTrial(tune.Trainable):
+    """Runs a task in a thread, so that each of Tune's steps can report how far it has come."""
+
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        return tune.PlacementGroupFactory([config["payload"].task.share.bundle])
+        return tune.PlacementGroupFactory([config["payload"].task.resources.bundle])
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self.thread, self.activity = ThreadPoolExecutor(1), ""
+        self.outcome: Future[Outcome]
 
     def step(self) -> dict[str, Any]:
-        payload: TaskPayload = self.config.pop(
-            "payload"
-        )  # Or Tune would send it back with the result.
+        # Left in the configuration, the payload would travel back with every result.
+        if payload := self.config.pop("payload", None):
+            self.activity, self.outcome = "", self.thread.submit(self._open, payload)
+        if wait([self.outcome], _REPORT_EVERY).done:
+            return {"done": True, "outcome": self.outcome.result()}
+        return {"activity": self.activity}
+
+    def _open(self, payload: TaskPayload) -> Outcome:
         try:
-            payload.places.require()
+            payload.stores.require()
         except UserError as error:
-            return {"done": True, "outcome": Outcome(fatal=str(error))}
-        return {"done": True, "outcome": self.work(payload.task)}
+            return Outcome(fatal=str(error))
+        return self.work(payload)
 
-    def work(self, task: Task) -> Outcome:
-        from cbmtune.tuning.worker.run_task import run_task
-
-        outcome = run_task(task)
+    def work(self, payload: TaskPayload) -> Outcome:
+        outcome = _run_task()(payload.current(), lambda text: setattr(self, "activity", text))
         fatal = outcome.fatal and f"On node {socket.gethostname()}: {outcome.fatal}"
         return replace(outcome, fatal=fatal)
 
@@ -76,4 +107,4 @@ class CbmTrial(tune.Trainable):
 
     def __repr__(self) -> str:
         """Ray reads this once, so it says only what holds for all of the actor's tasks."""
-        return f"trainer with {self.config['parcel'].task.share}"
+        return f"trainer with {self.config['payload'].task.resources}"

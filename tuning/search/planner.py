@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from cbmtune.cbm.config import Stage
+from cbmtune.cbm.config import Config, Stage
 from cbmtune.tuning.search.pruners import Pruner
 from cbmtune.tuning.search.tasks import FitRequest, FitTask, Outcome
 from cbmtune.tuning.state.artifacts import keep_threshold
@@ -30,6 +30,10 @@ class Unit:
     eager: bool = True
     """False while an earlier fold may yet show that this one is not needed."""
 
+    @property
+    def config(self) -> Config:
+        return self.requests[0].config
+
 
 class Planner:
     def __init__(self, leaderboard: Leaderboard, pruner: Pruner) -> None:
@@ -41,14 +45,20 @@ class Planner:
         self._parameters: dict[str, int] = {}
         self._limits: dict[str, int] = {}
 
-    def next_stack(self, slots: int, gpu: bool, unproposed: int) -> tuple[list[Unit], bool]:
-        """The best stack for a free slot, and whether it is full without more configurations."""
-        units = sorted(self._units(), key=lambda u: (not u.eager, u.stage != "target"))
-        if not units:
-            return [], False
+    def units(self) -> list[Unit]:
+        """All the fits whose earlier stages are done, the most urgent first."""
+        return sorted(self._units(), key=lambda u: (not u.eager, u.stage != "target"))
+
+    def stack(
+        self, units: Sequence[Unit], slots: int, gpu: bool, unproposed: int, parameters: int
+    ) -> tuple[list[Unit], bool]:
+        """The first unit's stack, and whether it is full without more configurations.
+
+        `parameters` is an estimate for one member, which stands until such a stack has run.
+        """
         first, total = units[0], len(self.leaderboard.all) + unproposed
         fair = max(1, min(-(-(len(units) + unproposed) // slots), total // (_ROUNDS * slots)))
-        room = self._room(first, gpu, fair)
+        room = self._room(first, gpu, fair, parameters)
         alike = [u for u in units if (u.stack_key, u.listed) == (first.stack_key, first.listed)]
         wanted = 1 if first.stage == "target" else room
         return alike[:room], sum(unit.eager for unit in units) >= wanted
@@ -57,7 +67,7 @@ class Planner:
         """Make a task of a stack. Its fits count as running until the task has `finished`."""
         stage, listed = stack[0].stage, stack[0].listed
         # Neighbours of one rate share a call of the optimiser.
-        by_rate = sorted(stack, key=lambda unit: unit.requests[0].config.rate(stage, 0))
+        by_rate = sorted(stack, key=lambda unit: unit.config.rate(stage, 0))
         requests = tuple(request for unit in by_rate for request in unit.requests)
         self.running |= {request.key for request in requests}
         if stage == "concepts":
@@ -83,15 +93,15 @@ class Planner:
         self._limits[task.requests[0].config.stack_key(task.stage)] = max(1, configurations // 2)
         return configurations > 1
 
-    def _room(self, unit: Unit, gpu: bool, fair: int) -> int:
+    def _room(self, unit: Unit, gpu: bool, fair: int, parameters: int) -> int:
         """How many units like this one make a stack."""
-        if unit.stack_key is None or unit.requests[0].config.recipe.solver:
+        if unit.stack_key is None or unit.config.recipe.solver:
             return 1
         room, members = self.run.spec.resources.stack, len(unit.requests)
         if room is None:
             room = _STACK_MEMBERS // members
-            if unit.stage != "target":  # Until its size is measured, a kind of head runs alone.
-                parameters = self._parameters.get(unit.stack_key, _STACK_PARAMETERS[gpu])
+            if unit.stage != "target":
+                parameters = self._parameters.get(unit.stack_key, max(1, parameters))
                 room = min(room, fair, _STACK_PARAMETERS[gpu] // (parameters * members))
         return max(1, min(room, self._limits.get(unit.stack_key, room)))
 

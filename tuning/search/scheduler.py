@@ -13,9 +13,10 @@ from cbmtune.tuning.outputs.tensorboard import write_board, write_columns
 from cbmtune.tuning.search.allocation import Allocation
 from cbmtune.tuning.search.grid_sampler import GridSampler
 from cbmtune.tuning.search.optuna_sampler import OptunaSampler
+from cbmtune.tuning.search.placement import Placement, memory_kind
 from cbmtune.tuning.search.planner import Planner
 from cbmtune.tuning.search.pruners import Pruner
-from cbmtune.tuning.search.tasks import FitTask, InterventionTask, Outcome, Task
+from cbmtune.tuning.search.tasks import FeatureTask, FitTask, InterventionTask, Outcome, Task
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import TrialResult, read_leaderboard
 from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal
@@ -53,6 +54,8 @@ class Search:
         frozen = all(space.listed("finetune") == ("none",) for space in run.spaces.values())
         self._tasks_each = 1 if frozen else run.folds
         self.allocation = Allocation(run.spec.resources, max(1, self.left * self._tasks_each))
+        self.activities: dict[str, str] = {}
+        """What each trial in flight last said that it was doing."""
         self._intervened = False
         self._checked_winners: set[str] = set()
         self._lost: Counter[str] = Counter()
@@ -66,32 +69,54 @@ class Search:
         return self.sampler.left + len(self.leaderboard.open)
 
     def next_task(self, cluster: Cluster) -> Task | None:
-        """Work for a free slot, if there is any now."""
+        """A task that the cluster has room for now. It holds its resources until it ends."""
         if (seconds_left := self.deadline - time.monotonic()) <= 0:
             return None
         if time.monotonic() > self._sampling_ends:
             self.sampler.stop_sampling()
-        share, slots = self.allocation.share(cluster), self.allocation.slots(cluster)
-        while True:
-            stack, full = self.planner.next_stack(slots, share.gpus > 0, self.sampler.left)
-            if full or not (self._propose() or self._require_winners_weights()):
-                break
-        task = self.planner.start(stack) if stack else self._interventions()
+        allocation = self.allocation
+        allocation.extractions.look_at(cluster)
+        if not allocation.has_any_room(cluster) or not (task := self._plan(cluster)):
+            return None
+        allocation.take(task.resources)
         if isinstance(task, FitTask) and task.time_limited:
+            slots = allocation.slots(task.resources, cluster)
             seconds_left = min(seconds_left, self._finalist_seconds(slots))
-        return task and replace(task, share=share, seconds_left=seconds_left)
+        shared = allocation.extractions.shared
+        return replace(task, seconds_left=seconds_left, shares_features=shared)
+
+    def _plan(self, cluster: Cluster) -> Task | None:
+        """The next task, after asking the sampler for as few configurations as will fill it."""
+        while True:
+            placement = Placement(self.run, self.allocation, cluster, self.planner.units())
+            if extraction := placement.extraction():
+                return extraction
+            units, resources = placement.startable(self.sampler.left * (self._tasks_each - 1))
+            stack, full = units, False
+            if units:
+                slots, size = self.allocation.slots(resources, cluster), placement.head_parameters
+                stack, full = self.planner.stack(
+                    units, slots, resources.gpus > 0, self.sampler.left, size(units[0])
+                )
+            enough = full or placement.has_backlog(units)
+            if enough or not (self._propose() or self._require_winners_weights()):
+                break
+        task = self.planner.start(stack) if stack else self._interventions() or placement.warm_up()
+        return task and replace(task, resources=resources)
 
     def finished(self, task: Task, outcome: Outcome, cluster: Cluster) -> None:
         if outcome.fatal:
             raise UserError(outcome.fatal)
+        self._release(task, outcome)
         if not isinstance(task, FitTask):
             return
-        self.allocation.measured(outcome.gpu_memory, cluster, self.left * self._tasks_each)
+        kind = memory_kind(task.requests[0].config, task.stage)
+        self.allocation.measured(kind, outcome.gpu_memory)
         undone = self._count(task, outcome)
         if outcome.error:
             self._fail(task, undone, outcome.error)
         elif outcome.out_of_memory and not (
-            self.allocation.grow(task.share) or self.planner.shrink(task)
+            self.allocation.grow(kind, task.resources) or self.planner.shrink(task)
         ):
             cause = "out of memory. Lower `batch` or `size`, or train less of the encoder"
             self._fail(task, undone, cause)
@@ -99,11 +124,17 @@ class Search:
 
     def lost(self, task: Task, cause: str) -> None:
         """The task's actor died. Its fits go on from their checkpoint, a few times."""
+        self._release(task, None)
         if isinstance(task, FitTask):
             self._lost.update(undone := self._count(task, Outcome()))
             spent = {key for key in undone if self._lost[key] >= _ATTEMPTS}
             self._fail(task, spent, f"its actor was lost {_ATTEMPTS} times: {cause}")
             self._review()
+
+    def _release(self, task: Task, outcome: Outcome | None) -> None:
+        self.allocation.release(task.resources)
+        if isinstance(task, FeatureTask):
+            self.allocation.extractions.ended(task, outcome)
 
     def _resume(self) -> None:
         """Reopen the fits that failed or ran out of time, and what was decided on their scores."""

@@ -26,7 +26,12 @@ class TrialResources:
     """One trial's part of the cluster."""
 
     cpus: int = 1
+    """The cores that it reserves, which a trial on a GPU need not."""
     gpus: float = 0.0
+
+    @property
+    def threads(self) -> int:
+        return max(1, self.cpus)
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -34,13 +39,16 @@ class TrialResources:
 
     def room(self, cluster: Cluster) -> int:
         """How many such trials fit on the living nodes. None spans two."""
-        return sum(
-            min(cpus // self.cpus, gpus * int(1 / self.gpus)) if self.gpus else cpus // self.cpus
-            for cpus, gpus in cluster.sizes
-        )
+        room = 0
+        for cpus, gpus in cluster.sizes:
+            by_cpus = [cpus // self.cpus] if self.cpus else []
+            room += min(by_cpus + ([gpus * int(1 / self.gpus)] if self.gpus else []))
+        return room
 
     def __str__(self) -> str:
         gpus = f"{self.gpus:.2g} GPU{'s' * (self.gpus > 1)}" if self.gpus else "no GPU"
+        if self.gpus and not self.cpus:
+            return gpus
         return f"{self.cpus} CPU{'s' * (self.cpus != 1)} and {gpus}"
 
 
@@ -49,8 +57,31 @@ class Task:
     """One Tune trial's work. Ray's dashboard lists it by its `repr`."""
 
     run: Run
-    share: TrialResources = TrialResources()
+    resources: TrialResources = TrialResources()
     seconds_left: float = float("inf")
+    shares_features: bool = False
+    """Whether nodes exchange features through the run's storage."""
+
+
+@dataclass(frozen=True, repr=False)
+class WarmUpTask(Task):
+    """Has an actor make its imports and open the data, before there are fits for it."""
+
+    def __repr__(self) -> str:
+        return "warm-up"
+
+
+@dataclass(frozen=True, repr=False)
+class FeatureTask(Task):
+    """One part of the extraction of the features that some fits wait for."""
+
+    config: Config
+    part: int
+    parts: int
+
+    def __repr__(self) -> str:
+        features = f"{self.config.encoder} at {self.config.size} px, zoom {self.config.zoom:g}"
+        return f"features of {features}, part {self.part + 1} of {self.parts}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,6 +135,10 @@ class Outcome:
     """The most that it held, as a share of its GPU."""
     images: int = 0
     """Views trained on, counted for every member and every epoch."""
+    row_size: int = 0
+    """The values in one view's features."""
+    columns: int | None = None
+    """The data's concept columns. An extraction gives them if it ran to its end."""
     out_of_memory: bool = False
     error: str = ""
     """The exception that ended the task, in one line."""

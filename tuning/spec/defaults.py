@@ -1,5 +1,6 @@
 """The default search space, finalists and references, by the amount of data and the hardware."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ _REFERENCES: list[dict[str, Value]] = [
     {"model": "standard", "gamma": 0.0},
     {"model": "true-concepts", "target_layers": "none", "lr": 1e-2, "weight_decay": 0.0},
 ]
+_MOST_FINALISTS = 16
 _FINALIST: dict[str, Value] = {"finetune": "all", "average": True, "mirror": True, "batch": 32}
 _FINALIST |= {"lr": 1e-3, "dropout": 0.0, "epochs": 20}
 _FINALISTS: list[dict[str, Value]] = [
@@ -46,7 +48,7 @@ class Defaults:
 
 
 def defaults_for(
-    spec: Spec, dataset: Dataset, cpus: int, gpus: bool, precision: Precision
+    spec: Spec, dataset: Dataset, cpus: int, gpus: int, precision: Precision, folds: int = 1
 ) -> Defaults:
     """The defaults of a sweep. A grid gets only an encoder, a size, a batch and epoch counts."""
     views, side = int(dataset.offsets[-1]), dataset.preparation.size
@@ -62,11 +64,11 @@ def defaults_for(
     space |= _heads(spec, np.diff(dataset.offsets).max() > 1, tiny)
     chooses_features = not (tiny or spec.space.keys() & {"encoder", "size", "finetune"})
     if chooses_features:
-        space |= _features(views, dataset.preparation.cut, cpus, gpus)
+        space |= _features(views, dataset.preparation.cut, cpus, gpus > 0)
     count = spec.finalists
     if count is None:
         worthwhile = len(dataset) >= _FINETUNES_FROM and (gpus or spec.hours)
-        count = 2 if chooses_features and worthwhile else 0
+        count = _finalist_count(gpus, folds) if chooses_features and worthwhile else 0
     size = 224 if gpus else 128 if precision == "bfloat16" else 96
     trained = {**_FINALIST, "encoder": _QUICK, "size": size} if chooses_features else _FINALIST
     finalists = [
@@ -74,6 +76,12 @@ def defaults_for(
         for own in (_FINALISTS * count)[:count]
     ]
     return Defaults(space, finalists, [] if "model" in spec.space else _REFERENCES)
+
+
+def _finalist_count(gpus: int, folds: int) -> int:
+    """Two, and as many more as fit on the GPUs that the last of their folds would leave idle."""
+    turns = math.ceil(len(_FINALISTS) * folds / max(gpus, 1))
+    return min(turns * max(gpus, 1) // folds, _MOST_FINALISTS)
 
 
 def _heads(spec: Spec, several_views: bool, tiny: bool) -> dict[str, Any]:

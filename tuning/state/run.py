@@ -26,7 +26,7 @@ from cbmtune.datasets.folds import Folds
 from cbmtune.tuning.spec.space import Space
 from cbmtune.tuning.spec.sweep_spec import Spec
 
-RUN, FOLDS = "run.json", "folds.json"
+RUN, FOLDS, FEATURES = "run.json", "folds.json", "features"
 FORMAT = Format("run", RUN, 1, "sweep")
 _UNRECORDED_ENGINE = 3
 """The engine of runs from before `run.json` named it."""
@@ -61,6 +61,15 @@ class Run(BaseModel):
         assert self.spec.out is not None
         return open_store(self.spec.out)
 
+    @property
+    def home(self) -> str:
+        """The outermost run, which holds what the runs inside it share."""
+        return str(self.spec.out).rsplit("/", self.depth)[0]
+
+    @property
+    def shared_features(self) -> Store:
+        return open_store(self.home).child(FEATURES)
+
     @cached_property
     def spaces(self) -> dict[str, Space]:
         return self.spec.spaces(self.defaults, self.classes)
@@ -78,8 +87,7 @@ class Run(BaseModel):
         """The encoder's weights as they are staged in the run, so that workers need no internet."""
 
         def staged(own: Pretrained) -> Pretrained:
-            home = str(self.spec.out).rsplit("/", self.depth)[0]
-            location = f"{home}/{_staged(own)}" if own.has_file else ""
+            location = f"{self.home}/{_staged(own)}" if own.has_file else ""
             return own.model_copy(update={"location": location})
 
         own = staged(self.encoders[config.encoder])

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -13,6 +14,7 @@ from cbmtune.cluster.storage.uris import Store
 from cbmtune.tuning.search.tasks import FitRequest
 from cbmtune.tuning.state.artifacts import checkpoint_name
 from cbmtune.tuning.state.ledger import DamagedError, Fit, Record, pack, unpack
+from cbmtune.tuning.worker.background import BackgroundWriter, snapshot
 
 
 @dataclass(eq=False)
@@ -38,15 +40,20 @@ class _Checkpoint(Record):
 class Checkpoints:
     """The checkpoints of one task. Only the latest is kept."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, writer: BackgroundWriter) -> None:
+        self.store, self.writer = store, writer
         self.latest: str | None = None
 
     def save(self, stack: Stack, fits: Sequence[RunningFit]) -> None:
         record = _Checkpoint(epoch=stack.epoch, step=stack.step, fits=[each.fit for each in fits])
-        arrays = {f"stack/{name}": tensor.cpu().numpy() for name, tensor in stack.state().items()}
-        arrays |= {f"{x.request.key}/{name}": a for x in fits for name, a in x.arrays.items()}
-        self.store.write(name := _name(fits), pack(record.model_dump_json(), arrays))
+        arrays = {f"{x.request.key}/{name}": a for x in fits for name, a in x.arrays.items()}
+        state, name = snapshot(stack.state()), _name(fits)
+
+        def write() -> None:
+            tensors = {f"stack/{own}": tensor.cpu().numpy() for own, tensor in state.items()}
+            self.store.write(name, pack(record.model_dump_json(), tensors | arrays))
+
+        self.writer.submit(write)
         if self.latest != name:
             self.clear()
         self.latest = name
@@ -74,7 +81,7 @@ class Checkpoints:
 
     def clear(self) -> None:
         if self.latest:
-            self.store.delete(self.latest)
+            self.writer.submit(partial(self.store.delete, self.latest))
 
 
 def _name(fits: Sequence[RunningFit]) -> str:

@@ -3,7 +3,9 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from cbmtune.tuning.search.tasks import FitTask
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.ledger import Fit, Ledger, at_once, pack
 from cbmtune.tuning.state.pooled_scores import with_pooled_concepts
+from cbmtune.tuning.worker.background import BackgroundWriter, snapshot
 from cbmtune.tuning.worker.checkpoints import Checkpoints, RunningFit
 from cbmtune.tuning.worker.concept_logits import concept_logits, predict_logits
 from cbmtune.tuning.worker.fold_models import fold_member
@@ -33,25 +36,35 @@ class FitLoop:
             for request in task.requests
         ]
         self.wide = artifacts.is_wide(inputs.dataset.schema)
-        self.unwritten: dict[RunningFit, dict[str, bytes]] = {}
+        self.unwritten: dict[RunningFit, dict[str, Callable[[], bytes]]] = {}
         """Each fit's files from its best epoch so far. A better epoch spares writing them."""
         self.stack = self._build(inputs)
-        self.checkpoints = Checkpoints(self.store)
+        self.writer = BackgroundWriter()
+        self.checkpoints = Checkpoints(self.store, self.writer)
         self.checkpoints.restore(self.stack, self.running)
         self.saved = self.clock = time.monotonic()
 
-    def run(self) -> int:
+    def run(self, report: Callable[[str], None]) -> int:
         """Train until done or out of time. Gives the number of parameters in a member's heads."""
         parameters = sum(p[0].numel() for p in self.stack.heads.parameters())
+        with closing(self.writer):
+            self._train(report)
+            self.writer.wait()
+        return parameters
+
+    def _train(self, report: Callable[[str], None]) -> None:
+        name = repr(self.task)
         while self.running:
+            epoch = f"{name}: epoch {self.stack.epoch + 1}/{self.task.epochs[-1]}"
+            report(epoch)
             for _ in self.stack.steps():
+                report(f"{epoch}, step {self.stack.step}/{max(self.stack.lengths)}")
                 if not self._carry_on():
-                    return parameters
+                    return
             self._end_epoch()
             if self.running and not self._carry_on():
-                return parameters
+                return
         self.checkpoints.clear()
-        return parameters
 
     def _build(self, inputs: FeatureCache) -> Stack:
         task, run = self.task, self.task.run
@@ -106,7 +119,9 @@ class FitLoop:
                 finite.append(bool(np.isfinite(logits).all()))
                 if each.request.config.finetune != "none":
                     name = artifacts.predictions_name(each.fit.key, epoch)
-                    self.store.write(name, pack("{}", {"logits": logits}))
+                    self.writer.submit(
+                        partial(self.store.write, name, pack("{}", {"logits": logits}))
+                    )
         else:
             folds = [each.fit.fold for each in self.running]
             validations = validate(self.stack, folds, self.scorer, self.task.run.spec)
@@ -150,20 +165,31 @@ class FitLoop:
             if curve[epoch] < task.keep_threshold or any(curve[epoch] <= mean for mean in earlier):
                 return
         for each in folds:
-            key, weights = each.fit.key, self.stack.weights(self.running.index(each))
-            files = self.unwritten[each] = {artifacts.weights_name(key, epoch): serialise(weights)}
+            key, weights = each.fit.key, snapshot(self.stack.weights(self.running.index(each)))
+            files = {artifacts.weights_name(key, epoch): partial(serialise, weights)}
             if each.wide_predictions:
-                files[artifacts.predictions_name(key, epoch)] = pack("{}", each.wide_predictions)
+                files[artifacts.predictions_name(key, epoch)] = partial(
+                    pack, "{}", each.wide_predictions
+                )
+            self.unwritten[each] = dict(files)
         if not curve:
             self._write_files(folds)
 
     def _write_files(self, fits: Iterable[RunningFit]) -> None:
-        files = [file for each in fits for file in self.unwritten.pop(each, {}).items()]
-        at_once(self.store, lambda file: self.store.write(*file), files)
+        files = {name: make for x in fits for name, make in self.unwritten.pop(x, {}).items()}
+
+        def write(name: str) -> None:
+            self.store.write(name, files[name]())
+
+        if files:
+            self.writer.submit(partial(at_once, self.store, write, files))
 
     def _enter(self, fits: Sequence[RunningFit]) -> None:
         """Write these fits to the ledger, after the files that belong to them."""
+        if not fits:
+            return
         self._write_files(fits)
+        self.writer.wait()
         ledger = Ledger(self.store)
         at_once(self.store, lambda x: ledger.enter(x.fit, {} if x.fit.cause else x.arrays), fits)
 

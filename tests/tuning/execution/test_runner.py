@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import cbmtune
+from cbmtune.cbm.gpu_probe import has_nvidia_driver
 from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 
@@ -52,26 +53,40 @@ def test_an_uploaded_job_leaves_its_results_in_the_users_home(head):
 
 
 ON_GPUS = """
-import ray, cbmtune
+import os, pathlib, ray, cbmtune
+from cbmtune.cbm.gpu_probe import Gpu
+from cbmtune.tuning.execution import connection, runner
+from cbmtune.tuning.search.tasks import TrialResources
+seen = pathlib.Path("seen").absolute()
+class OnCpu(runner.CbmTrial):
+    def work(self, payload):
+        if payload.task.resources.gpus:
+            (seen / str(os.getpid())).write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        object.__setattr__(payload.task, "resources", TrialResources())
+        return super().work(payload)
+runner.CbmTrial, connection.on_nodes = OnCpu, lambda *_: [[Gpu(name="declared")]]
 ray.init("local", num_cpus=2, num_gpus=2, include_dashboard=False)
-space = {"encoder": "spy:encoder", "finetune": "all", "epochs": 2, "lr": [1e-3, 1e-2]}
+space = {"finetune": "all", "epochs": 2, "lr": [1e-3, 1e-2]}
 assert cbmtune.sweep(out="run", sampler="grid", folds=3, prune=False, space=space).summary.raw
 """
-SPY = """
-import os, pathlib, torch
-def encoder():
-    seen = pathlib.Path(__file__).with_name("seen") / str(os.getpid())
-    if gpu := os.environ.get("CUDA_VISIBLE_DEVICES"):  # The driver builds it too.
-        seen.write_text(gpu)
-    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 8))
+UNUSABLE = """
+import ray, cbmtune
+ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False)
+cbmtune.sweep(out="run", resources={"gpus": 1})
 """
 
 
 def test_trials_spread_over_declared_gpus_on_reused_actors(tmp_path):
-    (tmp_path / "spy.py").write_text(SPY)
     (tmp_path / "seen").mkdir()
     subprocess.run([sys.executable, "-c", ON_GPUS], cwd=tmp_path, check=True, timeout=300)
     assert sorted(path.read_text() for path in (tmp_path / "seen").iterdir()) == ["0", "1"]
+
+
+@pytest.mark.skipif(has_nvidia_driver(), reason="this machine's GPU may really work")
+def test_a_declared_gpu_that_is_not_there_is_found_out(tmp_path):
+    done = subprocess.run([sys.executable, "-c", UNUSABLE], cwd=tmp_path, capture_output=True)
+    assert b"but it cannot train" in done.stderr
+    assert not (tmp_path / "run/run.json").exists()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The real search, on invented scores, through any order of events that a cluster can bring."""
 
 import random
+import shutil
 import tempfile
 from types import SimpleNamespace
 
@@ -20,7 +21,7 @@ from hypothesis.stateful import (
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.tuning.api.preflight import check
 from cbmtune.tuning.search import scheduler
-from cbmtune.tuning.search.tasks import FitTask, Outcome
+from cbmtune.tuning.search.tasks import FitTask, InterventionTask, Outcome
 from cbmtune.tuning.spec.sweep_spec import load_spec
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import read_leaderboard
@@ -45,10 +46,7 @@ class Machines:
     """All that this test knows of resources."""
 
     def __init__(self, slots):
-        self.cluster = Cluster(cpus=slots, gpus=0, nodes=1, private=True)
-
-    def has_room(self, search, tasks):
-        return len(tasks) < search.allocation.slots(self.cluster)
+        self.cluster = Cluster(cpus=slots, gpus=slots // 7, nodes=1, private=True)
 
     def next_task(self, search):
         return search.next_task(self.cluster)
@@ -119,6 +117,7 @@ class AnyOrder(RuleBasedStateMachine):
     def __init__(self, run, folder, clock):
         super().__init__()
         self.run, self.out, self.clock = run, tempfile.mkdtemp(dir=folder), clock
+        shutil.copy(f"{run.spec.out}/folds.json", self.out)
         self.search, self.damaged = None, False
 
     @initialize(
@@ -141,12 +140,11 @@ class AnyOrder(RuleBasedStateMachine):
 
     def fill_slots(self):
         search = self.search
-        while self.machines.has_room(search, self.tasks) and (
-            task := self.machines.next_task(search)
-        ):
-            if not isinstance(task, FitTask):
+        while task := self.machines.next_task(search):
+            if isinstance(task, InterventionTask):
                 assert artifacts.missing(self.run, self.winners_files()) == set()
-                self.machines.finished(search, task, Outcome())
+            if not isinstance(task, FitTask):
+                self.machines.finished(search, task, Outcome(row_size=8, columns=2))
                 continue
             assert len(task.keys) == len(task.requests)
             assert all(task.keys.isdisjoint(other.keys) for other in self.tasks)
@@ -307,7 +305,7 @@ def test_the_search_is_right_in_any_order(name, tmp_path, monkeypatch):
     ):
         monkeypatch.setattr(slow, lambda *_: None)
     spec = load_spec(SPECS[name], {"out": str(tmp_path / "first"), "folds": FOLDS, "hours": 1})
-    run = check(spec, spec.dataset()).start(Machines(1).cluster, "float32")
+    run = check(spec, spec.dataset()).start(1, 0, "float32")
     run_state_machine_as_test(
         lambda: AnyOrder(run, tmp_path, clock),
         settings=settings(

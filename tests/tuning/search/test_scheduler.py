@@ -294,15 +294,18 @@ def test_out_of_memory_retries_with_a_larger_share_and_the_same_batch(local):
     local.cluster = Cluster(cpus=2, gpus=1, nodes=1, private=True)
 
     def execute(task):
-        fits = task.share.gpus >= 0.5 and task.requests[0].config.batch == 128
+        fits = task.resources.gpus >= 0.5 and task.requests[0].config.batch == 128
         return (
-            run_task(replace(task, share=TrialResources())) if fits else Outcome(out_of_memory=True)
+            run_task(replace(task, resources=TrialResources()))
+            if fits
+            else Outcome(out_of_memory=True)
         )
 
     local.execute = execute
-    found = local({"batch": [128, 256]}, sampler="grid", resources={"gpus": 0.25, "slots": 1})
-    tried = [(task.requests[0].config.batch, task.share.gpus) for task in local.tasks]
-    assert tried == [(128, 0.25), (128, 0.5), (256, 0.5), (256, 1)]
+    space = {"batch": [128, 256], "finetune": "last", "epochs": 1}
+    found = local(space, folds=2, sampler="grid", resources={"gpus": 0.25, "slots": 1})
+    tried = [(task.requests[0].config.batch, task.resources.gpus) for task in local.tasks]
+    assert tried == [(128, 0.25), (128, 0.5), (128, 0.5), (256, 0.25), (256, 0.5), (256, 1)]
     assert statuses(found) == ["complete", "failed"]
     assert "out of memory" in found.leaderboard[-1]["cause"]
 
