@@ -171,8 +171,12 @@ class Config(BaseModel):
         return {**given, **_fixed(given)}
 
     @property
-    def recipe(self) -> ModelKind:
+    def kind(self) -> ModelKind:
         return model_kind(self.model)
+
+    @property
+    def recipe(self) -> ModelKind:
+        return self.kind
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -181,7 +185,7 @@ class Config(BaseModel):
     @property
     def branches(self) -> int:
         """How many encoders read each view: two when SSMVCBM is fine-tuned, and otherwise one."""
-        return 2 if "side" in self.recipe.reads and self.finetune != "none" else 1
+        return 2 if "side" in self.kind.reads and self.finetune != "none" else 1
 
     @property
     def framing(self) -> tuple[int, float, bool]:
@@ -193,7 +197,7 @@ class Config(BaseModel):
         return (
             1.0
             if (stage, self.training) == ("target", "independent")
-            else self.recipe.teacher_forcing
+            else self.kind.teacher_forcing
         )
 
     @property
@@ -267,17 +271,17 @@ _FORMAT_1 = frozenset(
     patience concept_lr concept_epochs bottleneck target_layers lr""".split()  # noqa: SIM905
 )
 """The settings that format 1 hashes even at their defaults. Never add to it."""
-_OPTIONAL = frozenset().union(*(recipe.reads for recipe in MODELS.values()))
+_OPTIONAL = frozenset().union(*(kind.reads for kind in MODELS.values()))
 
 
 def _fixed(settings: Settings) -> Settings:
     """The settings that the model and its kind of training determine."""
-    recipe = model_kind(str(settings.get("model", "mvcbm")))
-    if "training" not in recipe.reads:
-        return {"training": "joint", **recipe.fixed}
+    kind = model_kind(str(settings.get("model", "mvcbm")))
+    if "training" not in kind.reads:
+        return {"training": "joint", **kind.fixed}
     if settings.get("training") == "independent":  # Its target head learns from zeros and ones.
-        return {"bottleneck": "probabilities", **recipe.fixed}
-    return recipe.fixed
+        return {"bottleneck": "probabilities", **kind.fixed}
+    return kind.fixed
 
 
 def is_read(name: str, earlier: Settings) -> bool:

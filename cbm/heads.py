@@ -84,7 +84,7 @@ class ConceptHead(Lower):
         super().__init__(plan)
         self.concepts = plan.linear("concepts", self.width, plan.concepts)
         self.auxiliary = None
-        if "beta" in plan.config.recipe.reads:
+        if "beta" in plan.config.kind.reads:
             self.auxiliary = plan.linear("auxiliary", self.width, plan.classes)
 
     def read(self, shared: Tensor) -> Outputs:

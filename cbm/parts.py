@@ -42,7 +42,7 @@ class Heads(nn.Module):
 
     def __init__(self, plan: HeadSpec, stage: Stage) -> None:
         super().__init__()
-        name = plan.config.recipe.parts
+        name = plan.config.kind.parts
         parts: Parts = PARTS[name] if name in PARTS else load_plugin(name)
         self.columns = plan.concepts
         standardises = plan.config.standardise and stage != "target"

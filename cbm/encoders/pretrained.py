@@ -43,7 +43,7 @@ class Pretrained(BaseModel):
 
 
 def find_for(config: Config) -> Pretrained:
-    clip = find_clip() if config.recipe.solver == "label-free" else None
+    clip = find_clip() if config.kind.solver == "label-free" else None
     return find_pretrained(config.encoder).model_copy(update={"clip": clip})
 
 

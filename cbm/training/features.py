@@ -56,9 +56,7 @@ class FeatureCache:
         return Encoders(start, min(most, _MOST_ENCODERS), config.branches)
 
     def feed(self, config: Config, pretrained: Pretrained) -> FeatureLoader:
-        pooled = (
-            config.finetune == "none" and config.fusion == "mean" and not config.recipe.per_view
-        )
+        pooled = config.finetune == "none" and config.fusion == "mean" and not config.kind.per_view
         return self._feed(config.encoder_config(), pretrained, pooled).for_fusion(config.fusion)
 
     def extract(self, config: Config, pretrained: Pretrained, part: int, parts: int) -> int:

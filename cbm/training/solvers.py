@@ -189,4 +189,4 @@ SOLVERS: dict[str, Callable[[Problem], Weights]] = {
 
 def solve(problem: Problem) -> Weights:
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return SOLVERS[problem.member.config.recipe.solver](problem)
+        return SOLVERS[problem.member.config.kind.solver](problem)

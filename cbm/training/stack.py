@@ -88,7 +88,7 @@ class Stack:
         """A joint or a concept stage."""
         config = members[0].config
         encoder = None if config.finetune == "none" else inputs.encoder(config, pretrained)
-        kind = _Solved if config.recipe.solver else Stack
+        kind = _Solved if config.kind.solver else Stack
         stack = kind(members, stage, inputs.dataset, inputs.feed(config, pretrained), encoder)
         if isinstance(stack, _Solved):
             stack.clip = pretrained.clip

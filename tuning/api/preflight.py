@@ -93,12 +93,12 @@ def _weights(
     needs_clip, code = False, {}
     for space in spec.spaces(defaults.space, len(dataset.schema.classes)).values():
         for model in (*space.listed("model"), *(each["model"] for each in defaults.references)):
-            recipe = model_kind(str(model))
-            own = recipe.fixed.get("encoder")
+            kind = model_kind(str(model))
+            own = kind.fixed.get("encoder")
             names |= {*([own] if own else space.listed("encoder"))}
             if is_import_path(path := str(model)):
                 code[path] = Pretrained(architecture=path, digest=code_digest(path))
-            needs_clip |= recipe.solver == "label-free"
+            needs_clip |= kind.solver == "label-free"
     weights = {name: known.get(name) or find_pretrained(name) for name in sorted(map(str, names))}
     return weights | code | ({CLIP: known.get(CLIP) or find_clip()} if needs_clip else {})
 

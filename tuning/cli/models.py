@@ -156,7 +156,7 @@ def predict_command(
         own["mask"] = next(iter(options["mask"]), None)
         own["keep"] = [name.strip() for names in options["keep"] for name in names.split(",")]
         _write(file_rows(loaded, paths[0], corrections, **own), out, paths[0])
-    elif loaded.card.config.recipe.oracle and not corrections:
+    elif loaded.card.config.kind.oracle and not corrections:
         raise UserError(f"{model} reads recorded concepts and no image. Give them with --set.")
     else:
         answer = predict(loaded, paths, corrections, options["mask"])

@@ -74,7 +74,7 @@ class Comparator:
         for standing in sorted(self.leaderboard.all.values(), key=lambda s: s.proposal.number):
             if standing.status != "running" and not standing.finalist:
                 tries[standing.name].append(standing)
-        rivals = [len(own) for own in tries.values() if own[0].config.recipe.competes]
+        rivals = [len(own) for own in tries.values() if own[0].config.kind.competes]
         budget = None if self.run.spec.sampler == "grid" else min(rivals, default=1)
         bests = {}
         for own in (own[:budget] for own in tries.values()):
@@ -111,7 +111,7 @@ class Comparator:
         return Comparison(
             id=standing.proposal.id,
             variant=standing.name,
-            reference=not standing.config.recipe.competes,
+            reference=not standing.config.kind.competes,
             tried=tried,
             score=float(standing.scores(self.run.spec.metric).mean()),
             difference=float(differences.mean()),

@@ -55,7 +55,7 @@ def _trial(
     params = {name: values[id_] for name, values in searched.values.items() if id_ in values}
     params |= {"row": standing.proposal.row} if "row" in distributions else {}
     facts: dict[str, object] = {"id": id_, "variant": standing.config.variant}
-    facts |= {"status": standing.status, "reference": not standing.config.recipe.competes}
+    facts |= {"status": standing.status, "reference": not standing.config.kind.competes}
     facts |= {"folds": len(standing.fits), "settings": standing.settings}
     if standing.cause:
         facts["cause"] = standing.cause

@@ -52,7 +52,7 @@ def _settings(run: Run) -> tuple[list[str], list[str]]:
     """
     spaces = run.spaces.values()
     configs = [space.paper(point) for space in spaces for point in space.points(VARIANT)]
-    read = [config.settings() for config in configs if config.recipe.competes]
+    read = [config.settings() for config in configs if config.kind.competes]
     dimensions = (item for space in spaces for item in space.dimensions.items())
     searched = [n for n, each in dimensions if isinstance(each, Range) or each.values[1:]]
     wanted = dict.fromkeys(("lr", *(n for n in searched if n not in VARIANT), "fusion", "model"))

@@ -30,7 +30,7 @@ class FollowUps:
             return []
         ranking = [s for s in leaderboard.ranked() if s.ranks and not s.proposal.is_followup]
         # A finalist may have to stop at any epoch, which a concept stage cannot.
-        joint = [s for s in ranking if s.config.stages == ("joint",) and not s.config.recipe.solver]
+        joint = [s for s in ranking if s.config.stages == ("joint",) and not s.config.kind.solver]
         if not joint and leaderboard.open:
             return []
         proposals = [

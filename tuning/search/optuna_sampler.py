@@ -89,7 +89,7 @@ class OptunaSampler:
         if result.status == "running" or (trial := self._trials.get(result.proposal.id)) is None:
             return
         self._trials[result.proposal.id] = None
-        if result.status == "complete" and not result.config.recipe.competes:
+        if result.status == "complete" and not result.config.kind.competes:
             # A reference cannot win, so the sampler must not be drawn to its score.
             self.study.tell(trial, state=TrialState.PRUNED)
         elif result.status == "complete":

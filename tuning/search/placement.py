@@ -122,7 +122,7 @@ class Placement:
         config = unit.config
         if unit.stage == "target" or not self.allocation.uses_gpus(self.cluster):
             return False
-        if config.recipe.solver:
-            return config.recipe.solver == "label-free"
+        if config.kind.solver:
+            return config.kind.solver == "label-free"
         work = self.head_parameters(unit) * max(config.batch, 16)
         return config.finetune != "none" or work >= _LARGE_HEAD

@@ -95,7 +95,7 @@ class Planner:
 
     def _room(self, unit: Unit, gpu: bool, fair: int, parameters: int) -> int:
         """How many units like this one make a stack."""
-        if unit.stack_key is None or unit.config.recipe.solver:
+        if unit.stack_key is None or unit.config.kind.solver:
             return 1
         room, members = self.run.spec.resources.stack, len(unit.requests)
         if room is None:

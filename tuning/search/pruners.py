@@ -97,7 +97,7 @@ class Pruner:
     def races(self, result: TrialResult) -> bool:
         """Whether its folds should train in turn, so that a poor one can spare the others."""
         config = result.config
-        no_rungs = len(result.listed) == 1 and not (result.concept_keys or config.recipe.solver)
+        no_rungs = len(result.listed) == 1 and not (result.concept_keys or config.kind.solver)
         return self._prunable(result) and (config.finetune != "none" or no_rungs)
 
     def losers(self, in_training: Set[str]) -> list[TrialResult]:
@@ -122,7 +122,7 @@ class Pruner:
         folds = Counter(config_ids)
         results = [self.leaderboard.all[id_] for id_ in folds]
         first = results[0]
-        if not (self.run.spec.prunes and first.config.recipe.competes):
+        if not (self.run.spec.prunes and first.config.kind.competes):
             return Rungs()
         stage = first.config.stages[-1]
         halved = (each for each in results if self._halves(each, folds[each.proposal.id]))
@@ -139,9 +139,9 @@ class Pruner:
     def _halves(self, result: TrialResult, folds: int) -> bool:
         """Halving compares concept models with frozen encoders, on the mean of all folds."""
         config = result.config
-        return folds == self.run.folds and config.finetune == "none" and config.recipe.competes
+        return folds == self.run.folds and config.finetune == "none" and config.kind.competes
 
     def _prunable(self, result: TrialResult) -> bool:
         """A variant's first configuration always runs to the end, and so does a reference."""
         later = self._first_of_variant[result.config.variant] != result.proposal.id
-        return self.run.spec.prunes and later and result.config.recipe.competes
+        return self.run.spec.prunes and later and result.config.kind.competes

@@ -75,7 +75,7 @@ class TrialResult:
     @property
     def ranks(self) -> bool:
         """Whether it can win: it is a complete concept model."""
-        return self.status == "complete" and self.config.recipe.competes
+        return self.status == "complete" and self.config.kind.competes
 
     @cached_property
     def scored(self) -> tuple[int, ...]:
@@ -182,7 +182,7 @@ class Leaderboard:
         config = proposal.config
         if proposal.role == "finalist":  # From 1, so that stopped folds have an epoch in common.
             return tuple(sorted({round(n) for n in np.geomspace(1, config.epochs, 10)}))
-        return (1,) if config.recipe.solver else self.run.spaces[proposal.row].listed("epochs")
+        return (1,) if config.kind.solver else self.run.spaces[proposal.row].listed("epochs")
 
 
 def read_leaderboard(run: Run, *, only: str | None = None, verify: bool = False) -> Leaderboard:

@@ -96,7 +96,7 @@ class Run(BaseModel):
         for path in filter(is_import_path, (config.model, own.architecture)):
             if json.dumps(path) not in written:
                 raise UserError(f"The run names the code '{path}', and its spec does not.")
-        clip = staged(self.encoders[CLIP]) if config.recipe.solver == "label-free" else None
+        clip = staged(self.encoders[CLIP]) if config.kind.solver == "label-free" else None
         return own.model_copy(update={"clip": clip})
 
     def key(self, config: Config, stage: Stage, fold: int) -> str:
@@ -123,7 +123,7 @@ class Run(BaseModel):
         """The epoch counts that a configuration may choose from."""
         if self.is_finalist(config):  # From 1, so that its folds have one in common on stopping.
             return tuple(sorted({round(n) for n in np.geomspace(1, config.epochs, 10)}))
-        return (1,) if config.recipe.solver else self.spaces[row].listed("epochs")
+        return (1,) if config.kind.solver else self.spaces[row].listed("epochs")
 
     def read_split(self) -> Folds:
         return _read_folds(str(self.spec.out), self.folds_digest)

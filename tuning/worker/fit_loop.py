@@ -158,7 +158,7 @@ class FitLoop:
         That can be known only from a `curve`, which it has if all its folds are in this stack.
         """
         task = self.task
-        if not (task.stage == "concepts" or folds[0].request.config.recipe.competes):
+        if not (task.stage == "concepts" or folds[0].request.config.kind.competes):
             return
         if curve:
             earlier = (mean for at, mean in curve.items() if at < epoch and at in task.epochs)

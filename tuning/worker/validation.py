@@ -24,12 +24,12 @@ class Validation:
 
 def validate(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list[Validation | None]:
     """Each member's predictions and scores on its fold, or None if they are not finite."""
-    dataset, recipe = stack.dataset, stack.plan.config.recipe
+    dataset, kind = stack.dataset, stack.plan.config.kind
     intervenes = spec.metric == INTERVENTION_AREA or (
-        recipe.competes and (spec.interventions or INTERVENTION_AREA in spec.aims)
+        kind.competes and (spec.interventions or INTERVENTION_AREA in spec.aims)
     )
     # An intervention sets a concept to a typical logit of the training subjects, so predict all.
-    everyone = intervenes or recipe.oracle
+    everyone = intervenes or kind.oracle
     asked = [np.arange(len(dataset)) if everyone else scorer.subjects[fold] for fold in folds]
 
     def one(member: int, logits: Logits) -> Validation:
@@ -39,13 +39,13 @@ def validate(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list
                 stack.bottleneck(member, logits, subjects),
                 dataset.concepts[subjects],
             )
-            prediction = bottleneck.predict(truth if recipe.oracle else None)
+            prediction = bottleneck.predict(truth if kind.oracle else None)
         else:
             prediction = as_prediction(logits, dataset.schema, stack.balance(member))
-        measured = scorer.measure(fold, prediction, recipe.competes, (spec.metric, CONCEPT_AUROC))
+        measured = scorer.measure(fold, prediction, kind.competes, (spec.metric, CONCEPT_AUROC))
         if intervenes:
             measured |= intervention_scores(bottleneck, truth, dataset.labels[subjects])
-        sketch = scorer.sketch(fold, prediction) if recipe.competes else None
+        sketch = scorer.sketch(fold, prediction) if kind.competes else None
         return Validation(prediction, measured, sketch)
 
     answers = enumerate(stack.predict(asked))

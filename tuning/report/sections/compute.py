@@ -30,7 +30,7 @@ def epochs_spent(leaderboard: Leaderboard) -> dict[str, int]:
     epochs: defaultdict[str, int] = defaultdict(int)
     stages: dict[str, int] = {}
     for standing in leaderboard.all.values():
-        if standing.status in ("complete", "pruned") and not standing.config.recipe.solver:
+        if standing.status in ("complete", "pruned") and not standing.config.kind.solver:
             run = sum(len(fit.losses) for fit in standing.fits)
             epochs["trained"] += run
             epochs["pruning"] += len(standing.keys) * standing.listed[-1] - run

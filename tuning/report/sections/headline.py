@@ -163,7 +163,7 @@ def _points(source: Source, winner: TrialResult, raw: float) -> Iterator[tuple[s
     summary, metric, count = source.summary, source.summary.metric, len(source.tried)
     findings = counted(len(source.dataset.schema.concepts), "finding") if source.dataset else ""
     outlines = " and their masks' outlines" * winner.config.silhouette
-    side = "side" in winner.config.recipe.reads or winner.config.recipe.parts == "residual"
+    side = "side" in winner.config.kind.reads or winner.config.kind.parts == "residual"
     yield (
         "The model",
         f"{winner.name} did best of {counted(count, 'configuration')}. It reads "
@@ -202,7 +202,7 @@ def _points(source: Source, winner: TrialResult, raw: float) -> Iterator[tuple[s
             f"from {scores[0]:.3f} to {scores[-1]:.3f} (fold means, not corrected).",
         )
     boxes = (s for s in source.ranked if s.status == "complete" and s.config.model != "random")
-    if box := next((s for s in boxes if not s.config.recipe.has_concepts), None):
+    if box := next((s for s in boxes if not s.config.kind.has_concepts), None):
         edge = "The winner may have had more tries."
         edge = "Only the winner's encoder was trained." if winner.finalist else edge
         yield (

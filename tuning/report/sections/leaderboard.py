@@ -52,7 +52,7 @@ def _leaderboard(source: Source) -> Iterator[Block]:
         row: dict[str, Cell] = {"rank": place if standing.ranks else None}
         row |= {"model": standing.name, **_scores(standing, (summary.metric, CONCEPT_AUROC))}
         row |= {"objective": score(standing.objective), "note": note, "id": id_}
-        row["epochs"] = None if standing.config.recipe.solver else standing.epoch
+        row["epochs"] = None if standing.config.kind.solver else standing.epoch
         own = standing.config.settings()
         rows.append(row | {name: own.get(name) for name, _ in searched if name not in VARIANT})
     if not rows:

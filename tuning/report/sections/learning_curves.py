@@ -18,7 +18,7 @@ _TITLE = "Learning curves"
 def section(source: Source) -> Section:
     if not (winner := source.winner):
         return Section("learning", _TITLE, [NO_WINNER])
-    if winner.config.recipe.solver:
+    if winner.config.kind.solver:
         why = Text("The winner is solved in one step, so it has no such curve.", style="note")
         return Section("learning", _TITLE, [why])
     figures = [_validation(winner, source.summary.metric)]

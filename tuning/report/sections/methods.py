@@ -88,7 +88,7 @@ def _folds(source: Source) -> Iterator[str]:
 def _search(source: Source) -> Iterator[str]:
     spec, leaderboard = source.run.spec, source.leaderboard
     tally = listing(f"{n:,} {status}" for status in STATUSES if (n := leaderboard.count(status)))
-    references = sum(not s.config.recipe.competes for s in source.ranked)
+    references = sum(not s.config.kind.competes for s in source.ranked)
     yield (
         f"We tried {counted(len(source.ranked), 'configuration')} ({tally or 'none'}) with "
         f"{_SAMPLERS.get(spec.sampler, spec.sampler)} and seed {spec.seed}, maximising the fold "
