@@ -1,7 +1,7 @@
 """The Arrow files of a split: the index of its subjects, shards of views, and signatures.
 
-Arrays are built from and read as plain buffers, because `pa.array` and `to_numpy` import pandas,
-which takes longer than opening a data set does.
+Arrays are read as plain buffers, because `to_numpy` imports pandas, which takes longer than
+opening a data set does.
 """
 
 from collections.abc import Mapping, Sequence
@@ -48,9 +48,9 @@ def encode_index(index: Index) -> bytes:
         {
             "id": _strings(index.ids),
             "group": _strings(index.groups),
-            "label": _numbers(index.labels),
-            "fold": _numbers(index.folds),
-            "shares_with_test": _numbers(index.shares_with_test.astype(np.uint8)),
+            "label": pa.array(index.labels),
+            "fold": pa.array(index.folds),
+            "shares_with_test": pa.array(index.shares_with_test.astype(np.uint8)),
             "concepts": _matrix(index.concepts),
             "certainties": _matrix(index.certainties),
             "view_hashes": _lists(_strings(index.view_hashes), index.view_counts),
@@ -78,13 +78,12 @@ def decode_index(content: bytes) -> Index:
 
 
 def encode_shard(subjects: Mapping[str, Sequence[View]]) -> bytes:
-    views = [view for own in subjects.values() for view in own]
-    counts = [len(own) for own in subjects.values()]
+    blobs = pa.large_list(pa.large_binary())
     return _file(
         {
             "id": _strings(list(subjects)),
-            "views": _lists(_blobs([view.image for view in views]), counts),
-            "masks": _lists(_blobs([view.mask or b"" for view in views]), counts),
+            "views": pa.array([[view.image for view in own] for own in subjects.values()], blobs),
+            "masks": pa.array([[v.mask or b"" for v in own] for own in subjects.values()], blobs),
         }
     )
 
@@ -112,37 +111,20 @@ def _file(columns: dict[str, pa.Array]) -> bytes:
     return bytes(sink.getvalue())
 
 
-def _numbers(values: NDArray[Any]) -> pa.Array:
-    known = ~np.isnan(values)
-    validity = None if known.all() else pa.py_buffer(np.packbits(known, bitorder="little"))
-    buffers = [validity, pa.py_buffer(np.ascontiguousarray(values))]
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
-
-
 def _values(array: pa.Array, dtype: type[np.generic]) -> NDArray[Any]:
     """Under each null lies the NaN that it was made from."""
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
 
 
-def _offsets(lengths: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
-
-
-def _blobs(blobs: Sequence[bytes]) -> pa.Array:
-    offsets = _offsets([len(blob) for blob in blobs])
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(blobs))]
-    return pa.Array.from_buffers(pa.large_binary(), len(blobs), buffers)
-
-
 def _strings(texts: Sequence[str] | NDArray[np.str_]) -> pa.Array:
-    return _blobs([text.encode(errors="backslashreplace") for text in texts]).view(
-        pa.large_string()
-    )
+    """File names need not be valid text."""
+    return pa.array([text.encode(errors="backslashreplace") for text in texts], pa.large_string())
 
 
 def _lists(values: pa.Array, lengths: Sequence[int] | NDArray[np.int64]) -> pa.Array:
-    return pa.LargeListArray.from_arrays(_numbers(_offsets(lengths)), values)
+    return pa.LargeListArray.from_arrays(np.cumsum([0, *lengths]), values)
 
 
 def _matrix(values: NDArray[Any]) -> pa.Array:
-    return _lists(_numbers(values.ravel()), [values.shape[1]] * len(values))
+    """A list for each row, with NaN as null."""
+    return _lists(pa.array(values.ravel(), from_pandas=True), [values.shape[1]] * len(values))
