@@ -6,8 +6,8 @@ FOLDER holds `breast_usg/`, `ddti_thyroid/` and `wbcatt/`. Without it, only draw
 
 Recall: up to 500 images of a set each get a copy, as a further subject, and the share that join
 their original is given for each way of saving. Joined: in the set alone, the share of subjects
-that are joined with another which has no identical image. Cost: CPU seconds of the search among
-signatures of drawn images, of which a hundredth are half-size JPEG copies.
+that are joined with another, identical images of the real sets aside. Cost: CPU seconds of the
+search among signatures of drawn images, of which a hundredth are half-size JPEG copies.
 """
 
 import argparse
@@ -127,10 +127,11 @@ def groups(subjects: Sequence[np.ndarray], identical_only: bool = False) -> np.n
     return connected(len(subjects), owners[pairs])
 
 
-def measure(name: str, subjects: Sequence[Subject]) -> str:
+def measure(name: str, subjects: Sequence[Subject], is_real: bool) -> str:
     own = signed(subjects)
     found = groups(own)
-    joined = np.isin(found, found[found != groups(own, identical_only=True)])
+    rightly = groups(own, identical_only=True) if is_real else np.arange(len(own))
+    joined = np.isin(found, found[found != rightly])
     chosen = random.permutation(len(subjects))[:COPIED]
     recalls = []
     for saving in SAVINGS.values():
@@ -168,9 +169,10 @@ def main() -> None:
     most = parser.parse_args().most
     print(f"| Images | Subjects | Joined | {' | '.join(SAVINGS)} |")
     data = os.environ.get("CBM_TUNE_DATA")
-    for sets in (real_sets(Path(data)) if data else (), drawn_sets()):
-        for name, subjects in sets:
-            print(measure(name, subjects), flush=True)
+    for name, subjects in real_sets(Path(data)) if data else ():
+        print(measure(name, subjects, is_real=True), flush=True)
+    for name, subjects in drawn_sets():
+        print(measure(name, subjects, is_real=False), flush=True)
     if most:
         print("\n| Images | CPU seconds | Copies caught | Wrong joins |", *costs(most), sep="\n")
 

@@ -40,7 +40,7 @@ def match_files(table: Table, recipe: Recipe, members: Members) -> Matches:
     for search in searches:
         search.check_claims(members)
 
-    sources, no_image, no_mask, incomplete = [], [], [], []
+    sources, no_image, no_mask, incomplete, unmasked = [], [], [], [], []
     for rows in members:
         masks_of: dict[Path, list[Path]] = {}
         for row in rows:
@@ -52,6 +52,7 @@ def match_files(table: Table, recipe: Recipe, members: Members) -> Matches:
             elif masks and recipe.cut and not own_masks:
                 no_mask.append(masks.sought(row))
             else:
+                unmasked += [masks.sought(row)] if masks and not own_masks else []
                 for path, paired in zip(paths, pair_masks(paths, own_masks), strict=True):
                     masks_of.setdefault(path, []).extend(paired)
         views: list[Path] = []
@@ -81,6 +82,7 @@ def match_files(table: Table, recipe: Recipe, members: Members) -> Matches:
                 incomplete,
             ),
             *finding("no-mask", "Rows left out with no mask", no_mask),
+            *finding("empty-mask", "Rows with no mask, whose outline is empty", unmasked),
             *finding("unwanted", "Images left out as montages", _names(unwanted)),
             *finding("no-row", "Images that belong to no row", _names(strays)),
         ],

@@ -7,10 +7,12 @@ from datetime import datetime, time
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+from zipfile import BadZipFile
 
 import numpy as np
 
 from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.datasets.spreadsheet.ods_merges import Merge, ods_merges
 from cbmtune.datasets.words import fold
 
 if TYPE_CHECKING:
@@ -83,28 +85,30 @@ def _text_rows(path: Path, text: str, delimiter: str) -> Rows:
 def _sheets(path: Path, chosen: str | None) -> list[tuple[str, Callable[[], Rows]]]:
     from python_calamine import CalamineError, CalamineWorkbook
 
-    merges = path.suffix.lower() != ".ods"  # The reader offers none for this format.
+    content, is_ods = _read_bytes(path), path.suffix.lower() == ".ods"
     try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(_read_bytes(path)))
+        book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         names = [name for name in book.sheet_names if chosen is None or fold(name) == fold(chosen)]
-        sheets = [book.get_sheet_by_name(name, load_merged_cells=merges) for name in names]
-    except CalamineError as error:
+        sheets = [book.get_sheet_by_name(name, load_merged_cells=not is_ods) for name in names]
+        merges = ods_merges(content) if is_ods else {s.name: s.merged_cell_ranges for s in sheets}
+    except (CalamineError, BadZipFile) as error:
         raise UserError(f"{path} is not a readable workbook ({error}). Save it again.") from None
     if not sheets:
         advice = nearest(chosen or "", book.sheet_names)
         raise UserError(f"{path.name} has no sheet '{chosen}'. {advice}")
     return [
-        (f"{path.name} (sheet '{sheet.name}')", partial(_sheet_rows, sheet)) for sheet in sheets
+        (f"{path.name} (sheet '{sheet.name}')", partial(_sheet_rows, sheet, merges.get(sheet.name)))
+        for sheet in sheets
     ]
 
 
-def _sheet_rows(sheet: "CalamineSheet") -> Rows:
+def _sheet_rows(sheet: "CalamineSheet", merges: Sequence[Merge] | None) -> Rows:
     """A cell that is merged over several rows belongs to each of them, and an error is missing."""
     from python_calamine import CellError
 
     cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     rows = [["#N/A" if isinstance(c, CellError) else _text(c) for c in row] for row in cells]
-    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, column), (bottom, _) in merges or ():
         for row in rows[top + 1 : bottom + 1]:
             if column < len(row):
                 row[column] = rows[top][column]

@@ -33,8 +33,9 @@ class Picture(ImageReader):
                 ) from None
             raise
         check_size(*image.size)
-        # Further frames in other formats are previews and depth maps, not views.
-        self.pages = _tiff_pages(image) if image.format == "TIFF" else [0]
+        # A JPEG's further frames are previews and depth maps, not views.
+        count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+        self.pages = _tiff_pages(image) if image.format == "TIFF" else range(count)
         image.seek(self.pages[0])
         self.total, self.lossy = len(self.pages), image.format in ("JPEG", "MPO", "WEBP")
         self.tags = dict(getattr(image, "tag_v2", {}))

@@ -1,4 +1,5 @@
 import io
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.spreadsheet import tables
 from cbmtune.datasets.spreadsheet.readers import MAX_BYTES
+from cbmtune.datasets.spreadsheet.tables import read_table
 
 HEADER = ["id", "y", "Größe", "halo", "shape"]
 ROWS = [
@@ -156,3 +158,31 @@ def test_a_table_past_the_limit_is_refused_unread(study):
         file.truncate(MAX_BYTES + 1)
     with pytest.raises(UserError, match="past the limit of 200 MB"):
         study.run()
+
+
+def test_merged_cells_and_errors_in_an_opendocument_sheet(tmp_path):
+    def cell(text, extra=""):
+        start = f'<table:table-cell office:value-type="string" {extra}>'
+        return f"{start}<text:p>{text}</text:p></table:table-cell>"
+
+    gap = '<table:table-cell table:number-columns-repeated="2"/>'
+    rows = [
+        gap + cell("id") + cell("y"),
+        gap + cell("a") + cell("yes", 'table:number-rows-spanned="2"'),
+        gap + cell("b") + "<table:covered-table-cell/>",
+        gap + cell("c") + cell("Err:502"),
+    ]
+    body = '<table:table-row table:number-rows-repeated="2"><table:table-cell/></table:table-row>'
+    body += "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    urn = "urn:oasis:names:tc:opendocument:xmlns"
+    spaces = " ".join(f'xmlns:{name}="{urn}:{name}:1.0"' for name in ("office", "table", "text"))
+    with zipfile.ZipFile(path := tmp_path / "t.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr(
+            "content.xml",
+            f"<office:document-content {spaces}><office:body><office:spreadsheet>"
+            f'<table:table table:name="s">{body}</table:table>'
+            "</office:spreadsheet></office:body></office:document-content>",
+        )
+    assert read_table(path, ["id", "y"]).column("y") == ["yes", "yes", "Err:502"]

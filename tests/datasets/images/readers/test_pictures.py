@@ -59,3 +59,11 @@ def test_unequal_resolutions_are_evened_out(study, format):
     white = Image.new("L", (8, 16), 255)
     data = study.files(lambda name, _: study.save(name, white, format=format, dpi=(100, 200)))
     assert data.pixels(16).min() == 255
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP"])
+def test_each_frame_of_an_animation_is_a_view(study, format):
+    first, *others = (Image.new("L", (8, 8), level) for level in (10, 20, 30))
+    options = {"format": format, "save_all": True, "append_images": others, "lossless": True}
+    data = study.files(lambda name, _: study.save(name, first, **options))
+    assert data.pixels(8)[:3, 0, 0, 0].tolist() == [10, 20, 30]
