@@ -7,7 +7,6 @@ from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from cbmtune.cbm.config import ENGINE, Config, Stage, digest
@@ -111,19 +110,6 @@ class Run(BaseModel):
             settings["model"] = [config.model, self.encoders[config.model].digest]
         data = [self.fingerprint, self.folds_digest, fold]
         return digest([self.engine, data, self.spec.seed, self.precision, stage, settings])
-
-    def is_finalist(self, config: Config) -> bool:
-        return bool(self.finalists) and config.finetune != "none"
-
-    def is_followup(self, config: Config) -> bool:
-        references = (changes["model"] for changes in self.references)
-        return self.is_finalist(config) or config.model in references
-
-    def listed_epochs(self, config: Config, row: str) -> tuple[int, ...]:
-        """The epoch counts that a configuration may choose from."""
-        if self.is_finalist(config):  # From 1, so that its folds have one in common on stopping.
-            return tuple(sorted({round(n) for n in np.geomspace(1, config.epochs, 10)}))
-        return (1,) if config.kind.solver else self.spaces[row].listed("epochs")
 
     def read_split(self) -> Folds:
         return _read_folds(str(self.spec.out), self.folds_digest)
