@@ -2,8 +2,9 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+ISOLATED := PATH="$(CURDIR)/$(BIN):$(CURDIR)/.venv/minio/bin:$$PATH" tests/platforms/isolated.sh
 
-.PHONY: sweep gpu-check test faults lint tools browser install-check
+.PHONY: sweep gpu-check test faults slurm stores lint tools browser install-check
 
 # Overrides go in ARGS: make sweep ARGS="trials=8"
 sweep: .venv/installed
@@ -20,6 +21,22 @@ gpu-check: .venv/installed-dev
 # The long fault tests, which `make test` leaves out.
 faults: .venv/installed-dev tools
 	$(BIN)/python -m pytest -m long $(ARGS)
+
+# sweep.sbatch on a real Slurm with two nodes, on this machine. Needs root.
+slurm: .venv/installed-dev tools
+	@command -v slurmd || { echo "First: apt-get install iproute2 slurmctld slurmd slurm-client"; false; }
+	$(ISOLATED) tests/platforms/with_slurm.sh python -m pytest -m long tests/tuning/faults/test_slurm.py $(ARGS)
+
+# The storage tests and a sweep on MinIO and on Ceph, over HTTPS, on this machine. Needs root.
+stores: .venv/installed-dev .venv/minio/bin/minio
+	@command -v radosgw || { echo "First: apt-get install iproute2 ceph-mon ceph-osd radosgw"; false; }
+	set -e; for store in minio ceph; do \
+		$(ISOLATED) tests/platforms/with_store.sh $$store python -m pytest -m '' $(ARGS) \
+			tests/cluster/storage tests/tuning/faults/test_stores.py; \
+	done
+
+.venv/minio/bin/minio: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/minio --channel conda-forge minio-server
 
 # Installs the wheel and a git URL, each with all its dependencies, and runs a sweep from each.
 install-check: .venv/installed-dev
