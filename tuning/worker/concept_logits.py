@@ -8,24 +8,17 @@ With a trained encoder that pass would be slow, so they are stored while a targe
 from collections.abc import Sequence
 from contextlib import suppress
 
-import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import load
 
 from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.stages import restore, target_inputs
 from cbmtune.cbm.training.features import FeatureCache
-from cbmtune.cbm.training.stack import Stack
 from cbmtune.tuning.search.tasks import FitRequest
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.ledger import DamagedError, Ledger, unpack
 from cbmtune.tuning.state.run import Run
 from cbmtune.tuning.worker.fold_models import fold_member
-
-
-def predict_logits(stack: Stack) -> list[Array]:
-    """Each member's [subjects, concept columns + side values]."""
-    everyone = [np.arange(len(stack.dataset))] * len(stack.members)
-    return [np.hstack([each.concepts, each.side]) for each in stack.predict(everyone)]
 
 
 def concept_logits(run: Run, requests: Sequence[FitRequest], inputs: FeatureCache) -> list[Array]:
@@ -43,12 +36,11 @@ def _logits(run: Run, request: FitRequest, weights: str, inputs: FeatureCache) -
             name = artifacts.predictions_name(request.concept_key, config.concept_epochs)
             return unpack(run.store, name)[1]["logits"]
     member = fold_member(run, config, request.fold)
-    stack = Stack.on_views([member], "concepts", inputs, run.pretrained(config))
     try:
-        stack.load(0, load(run.store.read(weights)))
+        stored = load(run.store.read(weights))
     except (FileNotFoundError, SafetensorError):
         Ledger(run.store).forget(request.concept_key)
         raise DamagedError(
             f"{run.spec.out}/{weights} is missing or damaged. Run the sweep again to redo it."
         ) from None
-    return predict_logits(stack)[0]
+    return target_inputs(restore(member, "concepts", inputs, run.pretrained(config), [stored]))[0]

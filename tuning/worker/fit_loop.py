@@ -11,6 +11,7 @@ import numpy as np
 
 from cbmtune.cbm.evaluation.scoring import Scorer, objective
 from cbmtune.cbm.saved.model import serialise
+from cbmtune.cbm.stages import start_stage, target_inputs
 from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.tuning.search.pruners import Curve
@@ -20,7 +21,7 @@ from cbmtune.tuning.state.ledger import Fit, Ledger, at_once, pack
 from cbmtune.tuning.state.pooled_scores import with_pooled_concepts
 from cbmtune.tuning.worker.background import BackgroundWriter, snapshot
 from cbmtune.tuning.worker.checkpoints import Checkpoints, RunningFit
-from cbmtune.tuning.worker.concept_logits import concept_logits, predict_logits
+from cbmtune.tuning.worker.concept_logits import concept_logits
 from cbmtune.tuning.worker.fold_models import fold_member
 from cbmtune.tuning.worker.validation import Validation, validate
 
@@ -69,9 +70,8 @@ class FitLoop:
     def _build(self, inputs: FeatureCache) -> Stack:
         task, run = self.task, self.task.run
         members = [fold_member(run, request.config, request.fold) for request in task.requests]
-        if task.stage == "target":
-            return Stack.on_concepts(members, inputs, concept_logits(run, task.requests, inputs))
-        return Stack.on_views(members, task.stage, inputs, run.pretrained(members[0].config))
+        concepts = partial(concept_logits, run, task.requests, inputs)
+        return start_stage(members, task.stage, inputs, run.pretrained(members[0].config), concepts)
 
     def _end_epoch(self) -> None:
         task, epoch, now = self.task, self.stack.epoch, time.monotonic()
@@ -114,7 +114,7 @@ class FitLoop:
         """Record every member's scores, and give the fits whose predictions are not finite."""
         if self.task.stage == "concepts":
             finite = []
-            for each, logits in zip(self.running, predict_logits(self.stack), strict=True):
+            for each, logits in zip(self.running, target_inputs(self.stack), strict=True):
                 each.update(epochs=(*each.fit.epochs, epoch))
                 finite.append(bool(np.isfinite(logits).all()))
                 if each.request.config.finetune != "none":

@@ -14,9 +14,9 @@ from cbmtune.cbm.interventions.bottleneck import Bottleneck
 from cbmtune.cbm.plugins import code_digest, is_import_path
 from cbmtune.cbm.saved.card import Evidence
 from cbmtune.cbm.saved.model import Weights
+from cbmtune.cbm.stages import restore
 from cbmtune.cbm.training.batches import Member
 from cbmtune.cbm.training.features import FeatureCache
-from cbmtune.cbm.training.stack import Stack
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.state import artifacts
@@ -58,7 +58,10 @@ class CrossValidatedModel:
             return f"it differs from the run's configuration in {', '.join(changed)}"
         digests = {config.encoder: pretrained.digest}
         digests |= {path: code_digest(path) for path in [config.model] if is_import_path(path)}
-        if any(run.encoders[name].digest != digest for name, digest in digests.items()):
+        # A run of version 0.1 has only the first part of the digest of a user's encoder.
+        if not all(
+            digest.startswith(run.encoders[name].digest) for name, digest in digests.items()
+        ):
             return "its encoder or its code has changed since the run"
         return "" if self.has_predictions else "the run did not keep those of such wide data"
 
@@ -79,9 +82,10 @@ class CrossValidatedModel:
         run, config, everyone = self.run, self.result.config, np.arange(len(self.dataset))
         for fold, subjects in enumerate(run.read_folds()):
             member = fold_member(run, config, fold)
-            stack = Stack.on_views([member], "joint", inputs, run.pretrained(config))
-            for name in artifacts.weight_names(self.result, fold):
-                stack.load(0, load(artifacts.read(run, name)))
+            stages = (
+                load(artifacts.read(run, n)) for n in artifacts.weight_names(self.result, fold)
+            )
+            stack = restore(member, "joint", inputs, run.pretrained(config), stages)
             [logits] = stack.predict([everyone], mc_dropout)
             weights = {name: tensor.cpu() for name, tensor in stack.weights(0).items()}
             yield weights, stack.bottleneck(0, logits, subjects), subjects
