@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage.uris import Store, open_store
-from cbmtune.datasets.cache import cached_rows
+from cbmtune.datasets.cache import Fill, cached_rows
 from cbmtune.datasets.format.manifest import Part, Shard, Split, digest, read_manifest
 from cbmtune.datasets.format.shards import Index, decode_index, decode_shard, decode_signatures
 from cbmtune.datasets.images.preparation import framed, square, square_mask, stored_image
@@ -75,16 +75,20 @@ class Dataset:
 
     def pixels(self, size: int, zoom: float = 1.0, silhouette: bool = False) -> NDArray[np.uint8]:
         """Every view, as a read-only memory map [V, size, size, 3 or 4]: see `framed`."""
-        reader, masks = _Reader(self, "views"), self._mask_reader() if silhouette else None
+        return self._cached(
+            f"views {zoom:g} {silhouette}", size, self._framer(size, zoom, silhouette)
+        )
 
-        def fill(start: int, stop: int) -> NDArray[np.uint8]:
-            def read(side: int) -> NDArray[np.uint8]:
-                return self.paint(side, start, stop) if self.paint else reader.read(views, side)
+    def subject_pixels(
+        self, size: int, zoom: float, silhouette: bool
+    ) -> Iterator[NDArray[np.uint8]]:
+        """Each subject's rows of `pixels`, for a single pass. They take no room in the cache."""
+        return self._by_subject(self._framer(size, zoom, silhouette), size)
 
-            views = np.arange(start, stop)
-            return framed(read, partial(masks.read, views) if masks else None, size, zoom)
-
-        return self._cached(f"views {zoom:g} {silhouette}", size, fill)
+    def subject_masks(self, size: int) -> Iterator[NDArray[np.bool_]]:
+        """Each subject's rows of `masks`, likewise."""
+        reader = self._mask_reader()
+        return self._by_subject(lambda a, b: reader.read(np.arange(a, b), size), size)
 
     def masks(self, size: int) -> NDArray[np.bool_]:
         """Every view's mask, as a read-only memory map [V, size, size]; empty where it has none."""
@@ -111,16 +115,36 @@ class Dataset:
         key = f"signatures {digest(shards, self._stored_rows.tolist())}"
         return without_blanks(np.array(cached_rows(key, len(self.view_hashes), fill, 1024)))
 
+    def _framer(self, size: int, zoom: float, silhouette: bool) -> Fill:
+        reader, masks = _Reader(self, "views"), self._mask_reader() if silhouette else None
+
+        def fill(start: int, stop: int) -> NDArray[np.uint8]:
+            def read(side: int) -> NDArray[np.uint8]:
+                return self.paint(side, start, stop) if self.paint else reader.read(views, side)
+
+            views = np.arange(start, stop)
+            return framed(read, partial(masks.read, views) if masks else None, size, zoom)
+
+        return fill
+
+    def _by_subject(self, fill: Fill, size: int) -> Iterator[NDArray[Any]]:
+        count = max(1, _views_at_once(size) * len(self) // len(self.view_hashes))
+        for first in range(0, len(self), count):
+            edges = self.offsets[first : first + count + 1]
+            yield from np.split(fill(int(edges[0]), int(edges[-1])), edges[1:-1] - edges[0])
+
     def _mask_reader(self) -> "_Reader":
         if not self.has_masks:
             raise UserError(f"{self.uri} has no masks. Import it with --mask.")
         return _Reader(self, "masks")
 
-    def _cached(
-        self, name: str, size: int, fill: Callable[[int, int], NDArray[Any]]
-    ) -> NDArray[Any]:
-        chunk = min(max(1, _CHUNK_BYTES // (3 * size * size)), 1024)
-        return cached_rows(f"{name} {self.fingerprint} {size}", len(self.view_hashes), fill, chunk)
+    def _cached(self, name: str, size: int, fill: Fill) -> NDArray[Any]:
+        key = f"{name} {self.fingerprint} {size}"
+        return cached_rows(key, len(self.view_hashes), fill, _views_at_once(size))
+
+
+def _views_at_once(size: int) -> int:
+    return min(max(1, _CHUNK_BYTES // (3 * size * size)), 1024)
 
 
 def open_dataset(uri: str, split: str = "development") -> Dataset:

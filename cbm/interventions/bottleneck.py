@@ -19,6 +19,7 @@ from cbmtune.cbm.evaluation.scoring import Prediction, continuous_columns
 from cbmtune.cbm.heads import Outputs, TargetHead
 from cbmtune.cbm.training.inference import Logits
 from cbmtune.cbm.training.targets import TrainStats
+from cbmtune.cbm.variants.autoregressive import ChainTarget
 from cbmtune.datasets.schema import Schema
 
 _CERTAIN = 3.0
@@ -40,6 +41,15 @@ class Scale(BaseModel):
     spread: list[float]
     absent: list[float]
     present: list[float]
+    mean: list[float] | None = None
+    """What the head reads of the average training subject. Models of version 0.1 lack it."""
+    error: list[float] | None = None
+    """A continuous concept's root mean square error in training, in standard deviations."""
+
+    @property
+    def errors(self) -> Array:
+        """`error` in each concept's own unit."""
+        return np.multiply(self.spread, self.error or 1)
 
     @classmethod
     def of(cls, stats: TrainStats, config: Config, logits: Array, truth: Array) -> "Scale":
@@ -52,7 +62,17 @@ class Scale(BaseModel):
             values = _intervention_values(expit(logits), truth).clip(0, 1)
         absent, present = values.tolist()
         centre, spread = stats.centre.tolist(), stats.spread.tolist()
-        return cls(centre=centre, spread=spread, absent=absent, present=present)
+        continuous = (stats.centre != 0) | (stats.spread != 1)
+        read = {"logits": logits, "hard": logits > 0}.get(config.bottleneck, expit(logits))
+        misses = np.ma.masked_invalid((truth - stats.centre) / stats.spread - logits)
+        return cls(
+            centre=centre,
+            spread=spread,
+            absent=absent,
+            present=present,
+            mean=np.where(continuous, logits, read).mean(0, float).tolist(),
+            error=(np.sqrt((misses**2).mean(0).filled(1)) * continuous).tolist(),
+        )
 
 
 def _intervention_values(logits: Array, truth: Array) -> Array:
@@ -102,20 +122,49 @@ class Bottleneck:
     @torch.no_grad()
     def predict(self, known: Array | None = None) -> Prediction:
         """The prediction when `known` [K] or [n, K] replaces the concepts where it is not NaN."""
-        logits, scale = self.logits, self.scale
+        logits = self.logits
         known = np.broadcast_to(np.nan if known is None else known, logits.concepts.shape)
         unknown = np.isnan(known)
         if not unknown.all():
-            values = np.where(known == 1, scale.present, scale.absent)
-            numbers = (known - scale.centre) / scale.spread
-            values = np.where(continuous_columns(self.schema) | unknown, numbers, values)
+            values = self.as_inputs(known)
             parts = [slice(start, start + _AT_ONCE) for start in range(0, len(known), _AT_ONCE)]
-            outs = [self.head(_outputs(logits.of(part)), _tensor(values[part])) for part in parts]
+            outs = [self.head(_outputs(logits.of(part)), values[None, part]) for part in parts]
             concepts = torch.cat([out.concepts[0] for out in outs]).numpy()
             classes = torch.cat([out.classes[0] for out in outs]).numpy()
             logits = Logits(concepts, logits.side, classes, logits.dropped)
-        own = as_prediction(logits, self.schema, scale)
+        own = as_prediction(logits, self.schema, self.scale)
         return Prediction(own.classes, np.where(unknown, own.concepts, known).astype(np.float32))
+
+    def as_inputs(self, known: Array) -> Tensor:
+        """Concept values [..., K] as the head reads them, and NaN where they are NaN."""
+        scale = self.scale
+        values = np.where(known == 1, scale.present, scale.absent)
+        numbers = (known - scale.centre) / scale.spread
+        return _tensor(
+            np.where(continuous_columns(self.schema) | np.isnan(known), numbers, values)
+        )[0]
+
+    def inputs(self, known: Array | None) -> Tensor:
+        """[n, K] what the head reads. For CBM-AR, which reads samples, it is their mean."""
+        given = None if known is None else self.as_inputs(known)
+        if isinstance(self.head, ChainTarget):
+            p = self.predict(known).concepts
+            return torch.where(
+                torch.from_numpy(continuous_columns(self.schema)), self.as_inputs(p), _tensor(p)[0]
+            )
+        return self.head.bottleneck(_tensor(self.logits.concepts)[0], given)
+
+    def mean_inputs(self) -> Tensor:
+        """[K] those of the average training subject, or else midway between absent and present."""
+        scale = self.scale
+        midway = np.mean([scale.absent, scale.present], 0) * ~continuous_columns(self.schema)
+        return _tensor(np.asarray(scale.mean or midway))[0]
+
+    def class_logits(self, inputs: Tensor) -> Tensor:
+        """[n, C] from `inputs` [n, K]. A lone subject's side channel goes with every row."""
+        side = _outputs(self.logits).side
+        side = None if side is None else side.expand(1, len(inputs), -1)
+        return self.head.scores(inputs[None], side)[0]
 
     def predict_hard(self) -> Prediction:
         """The prediction when the head reads each concept rounded to 0 or 1.
@@ -152,6 +201,10 @@ class Ensemble:
     @property
     def dropped(self) -> Array:
         return _mean([member.dropped for member in self.members])
+
+    def of(self, subjects: Array) -> "Ensemble":
+        members = [replace(own, logits=own.logits.of(subjects)) for own in self.members]
+        return replace(self, members=members)
 
     def predict(self, known: Array | None = None) -> Prediction:
         return self._averaged([member.predict(known) for member in self.members])

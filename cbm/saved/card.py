@@ -10,11 +10,12 @@ from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.timm_config import TimmConfig
 from cbmtune.cbm.evaluation.calibration import Calibrator
 from cbmtune.cbm.interventions.bottleneck import Scale
+from cbmtune.cbm.interventions.effects import Effect
 from cbmtune.cbm.precision import Precision
 from cbmtune.cbm.saved.outlines import Outlines
 from cbmtune.cluster.storage.formats import Format
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.datasets.images.preparation import Preparation
+from cbmtune.datasets.images.steps import Preparation
 from cbmtune.datasets.schema import Frozen, Schema
 
 FORMAT = Format("model", "model.json", 1, "train")
@@ -93,6 +94,7 @@ class Card(Frozen):
     """One for each member: a refitted model has one, and an ensemble one for each fold."""
     decision: Calibrator = Calibrator()
     evidence: Evidence | None = None
+    effects: tuple[Effect, ...] = ()
     untested: str = "it does not come from a run"
     """Why the model has no `evidence` and no calibration. It is empty if the model has them."""
     weights_sha256: str = ""

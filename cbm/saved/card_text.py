@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from cbmtune.cbm.interventions.effects import EXPLANATION, Effect
 from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.tables import to_markdown
 
@@ -96,6 +97,15 @@ def _concepts(card: Card) -> Iterator[str]:
         return
     rows = ((c.name, ", ".join(c.values) or "a number") for c in card.meaning.concepts)
     yield _table(("Concept", "Values"), rows)
+    if card.effects:
+        yield f"### What it has learnt\n\n{EXPLANATION}"
+        header = "Concept", "Change", "Class", "Effect", "Standard deviation over folds"
+        yield _table(header, map(_effect, card.effects))
+
+
+def _effect(effect: Effect) -> list[str]:
+    spread = "not known" if effect.spread is None else f"{effect.spread:.2f}"
+    return [effect.concept, effect.change, effect.towards, f"{effect.log_odds:+.2f}", spread]
 
 
 def _limits(card: Card) -> Iterator[str]:

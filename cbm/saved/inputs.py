@@ -1,9 +1,6 @@
 """Subjects' pixels on their way to a model, with a refusal of those unlike its training data."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from importlib.util import find_spec
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +10,13 @@ from cbmtune.cbm.saved import outlines
 from cbmtune.cbm.saved.card import Card
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.datasets.images.preparation import framed, prepare, square, square_mask
+from cbmtune.datasets.images.decoding import open_image
+from cbmtune.datasets.images.frames import File
+from cbmtune.datasets.images.preparation import framed_views, prepare, square_mask
 from cbmtune.datasets.importing.cohort import Source
 
 _MOST_UNLIKE = 0.2
 """A data set with a larger share of refused subjects is refused as a whole."""
-_MUST_AGREE = ("cut", "mask_margin", "ultrasound", "patches", "square", "crop", "size", "frames")
 
 
 def from_files(card: Card, sources: Sequence[Source]) -> Array:
@@ -27,18 +25,12 @@ def from_files(card: Card, sources: Sequence[Source]) -> Array:
         raise UserError("No image was found for this subject.")
     if card.needs_masks and (bare := [own.image.path for own in sources if not own.masks]):
         raise UserError(f"{bare[0]} needs its mask, which this model uses. Give it with --mask.")
-    steps, (size, zoom, silhouette) = card.preparation, card.config.framing
+    steps = card.preparation
     views = [view for own in sources for view in prepare(own.image, own.masks, steps)]
-
-    def pixels(side: int) -> Array:
-        return np.stack([square(view.image, side, steps) for view in views])
-
-    def masks(side: int) -> Array:
-        return np.stack([square_mask(view.mask, side, steps) for view in views])
-
-    if fault := _fault(card, len(views), masks(outlines.SIZE) if card.outlines else []):
+    masks = (square_mask(view.mask, outlines.SIZE, steps) for view in views)
+    if fault := _fault(card, len(views), masks):
         raise UserError(f"{sources[0].image.path}: {fault}")
-    return framed(pixels, masks if silhouette else None, size, zoom)
+    return framed_views(views, steps, *card.config.framing)
 
 
 def require_one_subject(card: Card, images: Sequence[Path]) -> None:
@@ -57,41 +49,23 @@ def require_one_subject(card: Card, images: Sequence[Path]) -> None:
 
 
 def _patient_ids(images: Sequence[Path]) -> set[str]:
-    """The patient ids in the headers of those files that are DICOM."""
-    if not (dicoms := [path for path in images if _is_dicom(path)]) or not find_spec("pydicom"):
-        return set()
-    from pydicom import dcmread
-
     found = set()
-    for path in dicoms:
-        with suppress(Exception):  # Decoding the image reports a damaged file.
-            found.add(str(dcmread(path, specific_tags=["PatientID"]).PatientID))
+    for path in images:
+        with File(path).reading() as stream:
+            found.add(open_image(stream).patient)
     return found - {""}
-
-
-def _is_dicom(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
-    return False
-
-
-def from_dataset(card: Card, dataset: Dataset) -> Iterator[Array]:
-    """Each subject's views."""
-    pixels = dataset.pixels(*card.config.framing)
-    return (pixels[start:stop] for start, stop in pairwise(dataset.offsets))
 
 
 def check_dataset(card: Card, dataset: Dataset) -> list[str]:
     """Refuse data that does not suit the model. Gives each subject's own fault, mostly none."""
-    for step in _MUST_AGREE:
-        ours, theirs = getattr(card.preparation, step), getattr(dataset.preparation, step)
-        if ours != theirs:
-            raise UserError(
-                f"{dataset.uri} was imported with {step}={theirs}, and the model's training data "
-                f"with {step}={ours}. Import it in the same way."
-            )
-    masks = dataset.masks(outlines.SIZE) if card.outlines else np.empty(0)
-    faults = [_fault(card, b - a, masks[a:b]) for a, b in pairwise(dataset.offsets.tolist())]
+    if differences := card.preparation.differences(dataset.preparation):
+        steps = (f"{name} is {theirs}, not {ours}" for name, (ours, theirs) in differences.items())
+        raise UserError(
+            f"{dataset.uri} was not prepared as the model's training data was: {'; '.join(steps)}. "
+            "Import it again with --like MODEL."
+        )
+    masks = dataset.subject_masks(outlines.SIZE) if card.outlines else [np.empty(0)] * len(dataset)
+    faults = [_fault(card, *own) for own in zip(np.diff(dataset.offsets), masks, strict=True)]
     if len(unlike := np.flatnonzero(list(map(bool, faults)))) > _MOST_UNLIKE * len(dataset):
         raise UserError(
             f"{len(unlike):,} of the {len(dataset):,} subjects of {dataset.uri} do not suit the "

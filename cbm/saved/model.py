@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from cbmtune.cbm.training.stack import default_device
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage.uris import Store, open_store
+from cbmtune.datasets.copies import blank_views
 from cbmtune.datasets.dataset import Dataset
 
 WEIGHTS, CARD_TEXT = "model.safetensors", "model-card.md"
@@ -70,6 +71,8 @@ class Model:
     members: tuple[_Member, ...]
     seen: Array
     """The first 64 bits of each training view's hash, by which `evaluate` recognises it."""
+    signatures: Array | None = None
+    """Those of the training views, to recognise near copies. Models of version 0.1 have none."""
 
     @classmethod
     def of(cls, card: Card, frozen: Weights, trained: list[Weights], seen: Array) -> "Model":
@@ -107,7 +110,9 @@ class Model:
             return {n.removeprefix(prefix): w for n, w in weights.items() if n.startswith(prefix)}
 
         trained = [part(f"member.{number}.") for number in range(len(card.scales))]
-        return cls.of(card, part("frozen."), trained, weights["seen"].numpy())
+        model = cls.of(card, part("frozen."), trained, weights["seen"].numpy())
+        signatures = weights.get("signatures")
+        return model if signatures is None else replace(model, signatures=signatures.numpy())
 
     @classmethod
     def open(cls, model: "Model | str | Path", trust: bool) -> "Model":
@@ -120,7 +125,9 @@ class Model:
         for number, member in enumerate(self.members):
             parts[f"member.{number}"] = member.heads.state_dict() | member.encoder.trained_state()
         weights = {f"{part}.{n}": w for part, own in parts.items() for n, w in own.items()}
-        content = serialise(weights | {"seen": torch.from_numpy(self.seen)})
+        views = {"seen": self.seen, "signatures": self.signatures}
+        weights |= {name: torch.from_numpy(own) for name, own in views.items() if own is not None}
+        content = serialise(weights)
         card = self.card.model_copy(update={"weights_sha256": hashlib.sha256(content).hexdigest()})
         store.write(WEIGHTS, content)
         store.write(CARD_TEXT, markdown(card).encode())
@@ -140,10 +147,9 @@ class Model:
             values[columns] = concept.encode(text)
         return values
 
-    def has_seen(self, dataset: Dataset) -> Array:
-        """[n] whether the model was trained on one of the subject's views."""
-        views = np.isin(short_hashes(dataset.view_hashes), self.seen)
-        return np.logical_or.reduceat(views, dataset.offsets[:-1])
+    def identical_views(self, dataset: Dataset) -> Array:
+        """[V] whether the model was trained on this very view. A blank one does not count."""
+        return np.isin(short_hashes(dataset.view_hashes), self.seen) & ~blank_views(dataset)
 
     def encode(self, pixels: Array, offsets: Array, mc_dropout: bool = False) -> Ensemble:
         """`encode_subjects` for packed views."""

@@ -1,6 +1,8 @@
 """Making a model that can be saved: by training on all of a data set, or from trained members."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -8,15 +10,19 @@ import torch
 from cbmtune import __version__
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.pretrained import Pretrained
-from cbmtune.cbm.interventions.bottleneck import Scale
+from cbmtune.cbm.interventions.bottleneck import Bottleneck, Ensemble, Scale
+from cbmtune.cbm.interventions.effects import list_effects
+from cbmtune.cbm.interventions.explanations import effects, evenly_spaced
 from cbmtune.cbm.precision import Precision, native_precision
 from cbmtune.cbm.saved import outlines
 from cbmtune.cbm.saved.card import Card, TrainingData
 from cbmtune.cbm.saved.model import Model, Weights, frozen_state, short_hashes
+from cbmtune.cbm.stages import restore, start_stage, target_inputs
 from cbmtune.cbm.training.batches import Member
 from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import Stack, default_device
 from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.copies import signatures
 from cbmtune.datasets.dataset import Dataset
 
 
@@ -45,27 +51,33 @@ def _fit(
     seed: int,
     on_epoch: Callable[[], object],
 ) -> tuple[Weights, Scale]:
-    dataset = inputs.dataset
-    everyone = np.arange(len(dataset))
-    members = [Member(config, everyone, (seed,))]
-
-    def train(stack: Stack, epochs: int) -> Stack:
-        for epoch in range(1, epochs + 1):
+    everyone = np.arange(len(inputs.dataset))
+    member, trained = Member(config, everyone, (seed,)), list[Stack]()
+    for stage in config.stages:
+        stack = start_stage([member], stage, inputs, pretrained, lambda: target_inputs(trained[0]))
+        for epoch in range(
+            1, 1 + (config.concept_epochs if stage == "concepts" else config.epochs)
+        ):
             stack.train(epoch)
             if not np.isfinite(stack.losses()[0]):
                 raise UserError(f"Training diverged in epoch {epoch}. Lower the learning rate.")
             on_epoch()
-        return stack
+        trained.append(stack)
+    whole = restore(member, "joint", inputs, pretrained, (stack.weights(0) for stack in trained))
+    [logits] = whole.predict([everyone])
+    return whole.weights(0), whole.bottleneck(0, logits, everyone[:0]).scale
 
-    stage = config.stages[0]
-    lower = Stack.on_views(members, stage, inputs, pretrained)
-    train(lower, config.epochs if stage == "joint" else config.concept_epochs)
-    [logits] = lower.predict([everyone])
-    weights = lower.weights(0)
-    if stage == "concepts":
-        upper = Stack.on_concepts(members, inputs, [np.hstack([logits.concepts, logits.side])])
-        weights |= train(upper, config.epochs).weights(0)
-    return weights, Scale.of(lower.balance(0), config, logits.concepts, dataset.concepts)
+
+def with_effects(model: Model, dataset: Dataset, folds: Sequence[Bottleneck]) -> Model:
+    """The model with each concept's effect on its card, and that in the `folds` of its run."""
+    card, chosen = model.card, evenly_spaced(len(dataset))
+    if not card.config.recipe.has_concepts:
+        return model
+    pixels, offsets = dataset.pixels(*card.config.framing), dataset.offsets
+    own = effects(model.encode_subjects(pixels[offsets[at] : offsets[at + 1]] for at in chosen))
+    each = [effects(Ensemble([fold], card.decision)) for fold in folds]
+    listed = tuple(list_effects(card.meaning, own, each))
+    return replace(model, card=card.model_copy(update={"effects": listed}))
 
 
 def assemble(
@@ -89,7 +101,9 @@ def assemble(
         scales=tuple(scale for _, scale in members),
     )
     if card.needs_masks:
-        learnt = outlines.Outlines.of(dataset.masks(outlines.SIZE), config.silhouette)
+        masks = chain.from_iterable(dataset.subject_masks(outlines.SIZE))
+        learnt = outlines.Outlines.of(masks, config.silhouette)
         card = card.model_copy(update={"outlines": learnt})
     seen = np.unique(short_hashes(dataset.view_hashes))
-    return Model.of(card, frozen_state(encoder), [weights for weights, _ in members], seen)
+    model = Model.of(card, frozen_state(encoder), [weights for weights, _ in members], seen)
+    return replace(model, signatures=signatures(dataset))

@@ -68,13 +68,25 @@ def load_subject(
         for view in prepare(File(Path(path)), [File(Path(mask)) for mask in own], preparation)
     ]
 
-    def read(side: int) -> NDArray[np.uint8]:
-        return np.stack([square(view.image, side, preparation) for view in views])
+    return framed_views(views, preparation, size, zoom, silhouette)
 
-    def read_masks(side: int) -> NDArray[np.bool_]:
-        return np.stack([square_mask(view.mask, side, preparation) for view in views])
 
-    return framed(read, read_masks if silhouette else None, size, zoom)
+def framed_views(
+    views: Sequence[View],
+    steps: Preparation,
+    size: int,
+    zoom: float = 1.0,
+    silhouette: bool = False,
+) -> NDArray[np.uint8]:
+    """Views from `prepare`, just as `Dataset.pixels` would give them after an import."""
+
+    def pixels(side: int) -> NDArray[np.uint8]:
+        return np.stack([square(view.image, side, steps) for view in views])
+
+    def masks(side: int) -> NDArray[np.bool_]:
+        return np.stack([square_mask(view.mask, side, steps) for view in views])
+
+    return framed(pixels, masks if silhouette else None, size, zoom)
 
 
 def pair_masks(paths: Sequence[Path], masks: Sequence[Path]) -> list[Sequence[Path]]:

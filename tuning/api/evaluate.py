@@ -16,7 +16,7 @@ from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
-from cbmtune.datasets.dataset import Dataset, open_dataset
+from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.shifts.shift import Shift
 from cbmtune.datasets.words import fold
 from cbmtune.tuning.api.site_data import (
@@ -130,9 +130,9 @@ def _evaluate(
             for name, values in columns.items()
         },
         unmatched=data.unmatched,
-        seen=len(data.seen),
+        seen=data.seen,
         seen_left_out=data.seen_left_out,
-        same_group=_same_group(model, data),
+        same_group=data.same_group,
         unlike=data.unlike,
         impurity=_impurity(dataset, prediction) if impurity else None,
     )
@@ -188,20 +188,3 @@ def _impurity(dataset: Dataset, prediction: Prediction) -> float | None:
     if not len(columns := scorer.columns):
         return None
     return oracle_impurity(prediction.concepts[:, columns], scorer.truth[columns].T, dataset.groups)
-
-
-def _same_group(model: Model, data: ScoredData) -> int | None:
-    """A model holds no patient's name, not even hashed, so they are read from its training data."""
-    uri = model.card.data.uri
-    if uri.startswith("s3://") and not data.dataset.uri.startswith("s3://"):
-        return None  # Local work opens no connection.
-    try:
-        training = open_dataset(uri, "all")
-    except UserError:
-        return None
-    trained = model.has_seen(training)
-    if not trained.any() and not len(data.seen):
-        return None
-    groups = np.concatenate([training.groups[trained], data.seen.groups])
-    new = ~np.isin(data.dataset.ids, data.seen.ids)
-    return int(np.isin(data.dataset.groups[new], groups).sum())

@@ -9,8 +9,9 @@ import numpy as np
 from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
 from cbmtune.cbm.interventions import policies as policy
 from cbmtune.cbm.interventions.bottleneck import Ensemble
+from cbmtune.cbm.interventions.effects import list_effects
+from cbmtune.cbm.interventions.explanations import effects
 from cbmtune.cbm.plugins import require_consent
-from cbmtune.cbm.saved.inputs import from_dataset
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import default_device
@@ -22,7 +23,7 @@ from cbmtune.tuning.api.site_data import (
     require_concepts,
     scored_data,
     scored_splits,
-    with_progress,
+    subject_pixels,
 )
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.state.summary import Curve, Curves, FiledCurves, best
@@ -31,7 +32,7 @@ from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 _RANDOM_ORDERS = 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelCurves(Curves):
     """A saved model's curves, with what `Evaluation` says of the subjects."""
 
@@ -77,14 +78,14 @@ def interventions(
     own = scored_data(model, scored_splits(data, split)[0], names, bool(split), Shift())
     dataset = own.dataset
     require_concepts(dataset, own.unmatched)
-    subjects = with_progress(from_dataset(model.card, dataset), len(dataset))
+    subjects = subject_pixels(model, dataset)
     folds = [(model.encode_subjects(subjects, mc_dropout=True), np.arange(len(dataset)))]
     return ModelCurves(
         **vars(_curves(dataset, folds, metric, error, mix)),
         split=dataset.split,
         subjects=len(dataset),
         unmatched=own.unmatched,
-        seen=len(own.seen),
+        seen=own.seen,
         seen_left_out=own.seen_left_out,
     )
 
@@ -111,7 +112,9 @@ def _curves(
         mixes["scs"] = (0, 0, 1)
     mixes["combined"] = mix
     orders = {name: _curve(dataset, folds, metric, error, own) for name, own in mixes.items()}
-    return Curves(metric, policy.steps(dataset.schema), orders)
+    each = [effects(ensemble) for ensemble, _ in folds]
+    learnt = list_effects(dataset.schema, np.mean(each, 0), each)
+    return Curves(metric, policy.steps(dataset.schema), orders, learnt)
 
 
 def _curve(

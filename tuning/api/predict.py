@@ -1,16 +1,18 @@
 """`predict`: a saved model's answer for one subject's raw files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.interventions.policies import influence, priorities
+from cbmtune.cbm.interventions.bottleneck import Ensemble
+from cbmtune.cbm.interventions.explanations import contributions, expected_shifts
 from cbmtune.cbm.saved import inputs
+from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.model import Model
-from cbmtune.datasets.images.decoding import File
+from cbmtune.datasets.images.frames import File
 from cbmtune.datasets.images.preparation import pair_masks
 from cbmtune.datasets.importing.cohort import Source
 from cbmtune.datasets.schema import Concept
@@ -21,8 +23,6 @@ class ConceptAnswer:
     value: str | float
     probability: float | None
     """Of that value; None for a continuous concept."""
-    weight: float
-    """In the model's own decision, from 0 to 1."""
     corrected: bool
 
 
@@ -35,9 +35,17 @@ class Answer:
     calibrated: bool
     threshold: float | None
     """The last class is the label from this probability up. If None, the likeliest one is."""
-    concepts: dict[str, ConceptAnswer]
-    check_first: str | None
-    """Of the concepts that are not set, the highest in uncertainty plus weight."""
+    concepts: dict[str, ConceptAnswer] = field(default_factory=dict)
+    explained: str | None = None
+    """The class that the contributions argue for: the positive one of two, or else the label."""
+    baseline: float | None = None
+    """The calibrated log-odds of that class with the training subjects' average concepts."""
+    contributions: dict[str, float] = field(default_factory=dict)
+    """What each concept adds to `baseline`. The total is the log-odds of the answer."""
+    check_first: str | None = None
+    """Of the concepts that are not set, the one expected to move the answer most if checked."""
+    before: "Answer | None" = None
+    """Where concepts were set, the answer without that."""
 
 
 def predict(
@@ -54,30 +62,38 @@ def predict(
     inputs.require_one_subject(card, paths)
     pairs = zip(paths, pair_masks(paths, list(map(Path, masks))), strict=True)
     sources = [Source(File(path), tuple(map(File, own))) for path, own in pairs]
-    bottleneck = model.encode_subjects([inputs.from_files(card, sources)], mc_dropout=True)
-    prediction, schema = bottleneck.predict(known), card.meaning
+    ensemble = model.encode_subjects([inputs.from_files(card, sources)])
+    before = _answer(card, ensemble, model.corrections({})) if corrections else None
+    return replace(_answer(card, ensemble, known), before=before)
+
+
+def _answer(card: Card, ensemble: Ensemble, known: Array) -> Answer:
+    prediction, schema, decision = ensemble.predict(known), card.meaning, card.decision
+    label = int(decision.labels(prediction.classes)[0])
     probabilities = dict(zip(schema.classes, prediction.classes[0].tolist(), strict=True))
-    decision = card.decision
-    label, calibrated = (
-        schema.classes[decision.labels(prediction.classes)[0]],
-        bool(decision.calibration),
+    answer = Answer(
+        schema.classes[label], probabilities, bool(decision.calibration), decision.threshold
     )
-    answer = Answer(label, probabilities, calibrated, decision.threshold, {}, None)
     if not card.config.recipe.has_concepts:
         return answer
-    concepts, open_ones = {}, {}
-    weights, urgency = influence(bottleneck)[0].tolist(), priorities(bottleneck, (1, 1, 0))[0]
-    for concept, columns, weight, urgent in zip(
-        schema.concepts, schema.slices, weights, urgency, strict=True
-    ):
-        corrected = not np.isnan(known[columns]).any()
-        concepts[concept.name] = ConceptAnswer(
-            *likeliest(concept, prediction.concepts[0, columns]), weight, corrected
+    concepts = {
+        concept.name: ConceptAnswer(
+            *likeliest(concept, prediction.concepts[0, columns]), not np.isnan(known[columns]).any()
         )
-        if not corrected:
-            open_ones[concept.name] = urgent
-    first = max(open_ones, key=open_ones.__getitem__, default=None)
-    return replace(answer, concepts=concepts, check_first=first)
+        for concept, columns in zip(schema.concepts, schema.slices, strict=True)
+    }
+    explained = 1 if len(schema.classes) == 2 else label
+    baseline, shares = contributions(ensemble, known, explained)
+    shifts = dict(zip(concepts, expected_shifts(ensemble, known), strict=True))
+    unset = [name for name, own in concepts.items() if not own.corrected]
+    return replace(
+        answer,
+        concepts=concepts,
+        explained=schema.classes[explained],
+        baseline=baseline,
+        contributions=dict(zip(concepts, shares.tolist(), strict=True)),
+        check_first=max(unset, key=shifts.__getitem__, default=None),
+    )
 
 
 def likeliest(concept: Concept, columns: Array) -> tuple[str | float, float | None]:

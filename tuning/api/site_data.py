@@ -15,6 +15,7 @@ from cbmtune.cbm.saved.alignment import Names, align_concepts, match_classes
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.copies import copies_of, signatures
 from cbmtune.datasets.dataset import Dataset, open_dataset
 from cbmtune.datasets.format.manifest import digest
 from cbmtune.datasets.shifts.shift import Shift, shifted
@@ -34,9 +35,11 @@ class ScoredData:
     dataset: Dataset
     unmatched: list[str]
     """A sentence on each class, concept or value that the model and the data do not share."""
-    seen: Dataset
-    """The split's subjects with a view that the model was trained on."""
+    seen: int
+    """The split's subjects with a view that the model was trained on, or a near copy of one."""
     seen_left_out: bool
+    same_group: int | None
+    """Other subjects of a training subject's group. None if the training data is not at hand."""
     unlike: int
     """The subjects that are scored, though `predict` would refuse their masks or views."""
 
@@ -44,7 +47,7 @@ class ScoredData:
 def scored_splits(data: str | Path, split: str | None) -> list[Dataset]:
     """The named split. By default each sealed one, `test` first, or all subjects if none is."""
     dataset = open_dataset(str(data), split or "all")
-    sealed = [] if split else sorted(_sealed(dataset), key=lambda name: name != "test")
+    sealed = [] if split else sorted(dataset.sealed_splits, key=lambda name: name != "test")
     return [open_dataset(str(data), name) for name in sealed] or [dataset]
 
 
@@ -58,19 +61,43 @@ def scored_data(
     faults = inputs.check_dataset(model.card, dataset)
     unlike = set(dataset.ids[list(map(bool, faults))].tolist())
     dataset, notes = _in_classes_of(model, dataset, parse_names(names))
-    seen = model.has_seen(dataset)
-    trained_on = dataset.where(seen)
-    leave_out = bool(seen.any() and not seen.all()) and (
-        not asked or dataset.split in _sealed(dataset)
-    )
+    training = _training_data(model, dataset)
+    seen = _seen(model, dataset, training)
+    trained_groups = [*(training.groups if training else ()), *dataset.groups[seen]]
+    related = set(dataset.ids[~seen & np.isin(dataset.groups, trained_groups)].tolist())
+    is_test = not asked or dataset.split in dataset.sealed_splits
+    leave_out = is_test and bool(seen.any() and not seen.all())
     dataset = shifted(_part(dataset, ~seen) if leave_out else dataset, shift)
     dataset, more = in_concepts_of(model, dataset, parse_names(names))
-    unlike &= set(dataset.ids.tolist())
-    return ScoredData(dataset, notes + more, trained_on, leave_out, len(unlike))
+    scored = set(dataset.ids.tolist())
+    same_group = len(related & scored) if training else None
+    return ScoredData(
+        dataset, notes + more, int(seen.sum()), leave_out, same_group, len(unlike & scored)
+    )
 
 
-def _sealed(dataset: Dataset) -> list[str]:
-    return [name for name in dataset.split_names if "test" in name]
+def _training_data(model: Model, dataset: Dataset) -> Dataset | None:
+    """The model's training subjects, if they are at hand. It holds no name of theirs itself."""
+    uri = model.card.data.uri
+    if uri.startswith("s3://") and not dataset.uri.startswith("s3://"):
+        return None  # Local work opens no connection.
+    try:
+        training = open_dataset(uri, "all")
+        return training.where(_subjects_with(model.identical_views(training), training))
+    except UserError:
+        return None
+
+
+def _seen(model: Model, dataset: Dataset, training: Dataset | None) -> Array:
+    """[n] whether one of the subject's views is a training view, or a near copy of one."""
+    views, known = model.identical_views(dataset), model.signatures
+    if known is None and training:
+        known = signatures(training)
+    return _subjects_with(views if known is None else views | copies_of(known, dataset), dataset)
+
+
+def _subjects_with(views: Array, dataset: Dataset) -> Array:
+    return np.logical_or.reduceat(views, dataset.offsets[:-1])
 
 
 def parse_names(names: NameMaps | None) -> Names:
@@ -127,6 +154,10 @@ def with_progress(subjects: Iterable[T], total: int) -> Iterator[T]:
             yield subject
 
 
+def subject_pixels(model: Model, dataset: Dataset) -> Iterator[Array]:
+    return with_progress(dataset.subject_pixels(*model.card.config.framing), len(dataset))
+
+
 def predictions(
     model: Model, dataset: Dataset, known: Array | None = None, hard: bool = False
 ) -> Prediction:
@@ -134,7 +165,7 @@ def predictions(
 
     The model that reads true concepts takes them from the data, where they are not `known`.
     """
-    subjects = with_progress(inputs.from_dataset(model.card, dataset), len(dataset))
+    subjects = subject_pixels(model, dataset)
     classes, concepts = [], []
     for start in range(0, len(dataset), SUBJECTS_AT_ONCE):
         ensemble, given = model.encode_subjects(islice(subjects, SUBJECTS_AT_ONCE)), known

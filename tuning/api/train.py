@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cbmtune.cbm.config import Config, complete
-from cbmtune.cbm.encoders.pretrained import Pretrained, find_for
+from cbmtune.cbm.encoders.pretrained import Pretrained, find_for, find_pretrained
 from cbmtune.cbm.evaluation.calibration import Aim
-from cbmtune.cbm.plugins import require_consent
-from cbmtune.cbm.precision import Precision
+from cbmtune.cbm.plugins import is_import_path, require_consent
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.cluster.storage.uris import open_store
 from cbmtune.datasets.dataset import Dataset, open_dataset
+from cbmtune.datasets.readers import in_use
 from cbmtune.datasets.shifts.shift import Shift, shifted
 from cbmtune.tuning.outputs.choice import choose
 from cbmtune.tuning.outputs.progress import progress, say
@@ -71,25 +71,24 @@ def train(
         require_consent([config.model, config.encoder], trust, str(source))
     staged = run is not None and not overrides.keys() & {"model", "encoder"}
     pretrained = run.pretrained(config) if run and staged else find_for(config)
-    if run:  # A stored run may name code in its record of an encoder, too.
-        require_consent([pretrained.architecture], trust, str(source))
+    if staged and is_import_path(code := pretrained.architecture):
+        require_consent([code], trust, str(source))
+        # A run holds no copy of the user's own encoder, which may have changed since.
+        pretrained = pretrained.model_copy(update={"digest": find_pretrained(code).digest})
 
-    origin, untested = _origin(chosen, config, dataset, pretrained)
-    if not origin and (aim or ensemble):
+    validated, untested = _cross_validated(chosen, config, dataset, pretrained)
+    if not validated and (aim or ensemble):
         raise UserError(
             f"--{aim.rate if aim else 'ensemble'} needs this configuration's folds, and there are "
             f"none, because {untested}. Leave it out, or run a sweep of the configuration."
         )
+    if validated and ensemble:
+        _require_fold_models(validated, chosen.seed)
     found: dict[str, object] = {"ensemble": ensemble, "untested": untested}
-    if origin:
-        found["decision"], found["evidence"] = origin.decision(aim)
-    if origin and ensemble:
-        model = _ensemble(origin, config, pretrained, chosen.seed)
-    else:
-        # The threshold was learnt in the run's precision.
-        precision = origin.run.precision if origin else None
-        model = _refit(config, dataset, pretrained, chosen.seed, precision)
-    model = replace(model, card=model.card.model_copy(update=found))
+    if validated:
+        found["decision"], found["evidence"] = validated.decision(aim)
+    with in_use(dataset.uri):
+        model = _model(config, dataset, pretrained, chosen.seed, validated, found)
     model.save(store)
     return model
 
@@ -123,54 +122,62 @@ def _dataset(chosen: Best, source: str) -> Dataset:
     return dataset
 
 
-def _origin(
+def _cross_validated(
     chosen: Best, config: Config, dataset: Dataset, pretrained: Pretrained
 ) -> tuple["CrossValidatedModel | None", str]:
-    """The run's record of just this configuration, or else why there is none."""
+    """The run's record of exactly this configuration, or else why there is none."""
     from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 
     if not (chosen.run and chosen.id):
         return None, "its file names no run"
     try:
-        origin = CrossValidatedModel.of(read_run(chosen.run), chosen.id, dataset)
+        validated = CrossValidatedModel.of(read_run(chosen.run), chosen.id, dataset)
     except StorageError:
         raise
     except UserError as error:
         say(str(error))
-        return None, "its run, or its place in that, was not found"
-    difference = origin.difference(config, pretrained)
-    return None if difference else origin, difference
+        return None, "the run, or this configuration in it, was not found"
+    difference = validated.difference(config, pretrained)
+    return None if difference else validated, difference
 
 
-def _ensemble(
-    origin: "CrossValidatedModel", config: Config, pretrained: Pretrained, seed: int
+def _require_fold_models(validated: "CrossValidatedModel", seed: int) -> None:
+    run = validated.run
+    if seed != run.spec.seed:
+        raise UserError(f"The folds were trained with seed {run.spec.seed}. Leave out seed={seed}.")
+    if not validated.has_weights:
+        raise UserError(
+            f"{run.spec.out} has no fold weights of {validated.result.proposal.id}: a run keeps "
+            f"those of its {LEADERS} best concept models. Choose one, or leave out --ensemble."
+        )
+
+
+def _model(
+    config: Config,
+    dataset: Dataset,
+    pretrained: Pretrained,
+    seed: int,
+    validated: "CrossValidatedModel | None",
+    found: Mapping[str, object],
 ) -> "Model":
-    from cbmtune.cbm.saved.refit import assemble
+    """The ensemble or the refit, with `found` on its card."""
+    from cbmtune.cbm.saved.refit import assemble, refit, with_effects
     from cbmtune.cbm.training.features import FeatureCache
     from cbmtune.cbm.training.stack import default_device
 
-    run = origin.run
-    if seed != run.spec.seed:
-        raise UserError(f"The folds were trained with seed {run.spec.seed}. Leave out seed={seed}.")
-    if not origin.has_weights:
-        raise UserError(
-            f"{run.spec.out} has no fold weights of {origin.result.proposal.id}: a run keeps "
-            f"those of its {LEADERS} best concept models. Choose one, or leave out --ensemble."
-        )
-    inputs = FeatureCache(origin.dataset, run.precision, default_device())
-    members = [(weights, bottleneck.scale) for weights, bottleneck, _ in origin.folds(inputs)]
-    return assemble(config, inputs, pretrained, members)
-
-
-def _refit(
-    config: Config, dataset: Dataset, pretrained: Pretrained, seed: int, precision: Precision | None
-) -> "Model":
-    from cbmtune.cbm.saved.refit import refit
-
-    total = config.epochs + config.concept_epochs * (config.stages[0] == "concepts")
-    with progress("epochs") as update:
-        done = iter(range(1, total + 1))
-        update(0, total, "")
-        return refit(
-            config, dataset, pretrained, seed, lambda: update(next(done), total, ""), precision
-        )
+    # The threshold was learnt in the run's precision.
+    precision = validated.run.precision if validated else None
+    inputs = FeatureCache(dataset, precision or "float32", default_device())
+    folds = list(validated.folds(inputs)) if validated and validated.has_weights else []
+    if found["ensemble"]:
+        model = assemble(config, inputs, pretrained, [(own, fold.scale) for own, fold, _ in folds])
+    else:
+        total = config.epochs + config.concept_epochs * (config.stages[0] == "concepts")
+        with progress("epochs") as update:
+            done = iter(range(1, total + 1))
+            update(0, total)
+            model = refit(
+                config, dataset, pretrained, seed, lambda: update(next(done), total), precision
+            )
+    model = replace(model, card=model.card.model_copy(update=found))
+    return with_effects(model, dataset, [fold for _, fold, _ in folds])

@@ -10,31 +10,46 @@ from cbmtune.tuning.outputs.text import score_text, text_table
 if TYPE_CHECKING:
     from cbmtune.tuning.api.evaluate import Evaluation, Scores
     from cbmtune.tuning.api.interventions import ModelCurves
-    from cbmtune.tuning.api.predict import Answer
+    from cbmtune.tuning.api.predict import Answer, ConceptAnswer
     from cbmtune.tuning.state.summary import Curves
     from cbmtune.tuning.stats.bootstrap import Estimate
 
 
 def describe_answer(answer: "Answer") -> str:
-    likeliest = sorted(answer.probabilities.items(), key=lambda item: -item[1])[:5]
-    findings = [
-        [
-            name,
-            found.value if isinstance(found.value, str) else f"{found.value:.4g}",
-            "set by you" if found.corrected else score_text(found.probability),
-            f"{found.weight:.2f}",
-        ]
-        for name, found in answer.concepts.items()
+    """With the answer before any corrections beside the one after them."""
+    both = {" before": answer.before, "": answer} if answer.before else {"": answer}
+    likeliest = sorted(answer.probabilities, key=lambda name: -answer.probabilities[name])[:5]
+    rows = [
+        [name, *(score_text(a.probabilities[name]) for a in both.values())] for name in likeliest
     ]
-    classes = text_table(
-        [["class", "probability"], *([name, score_text(p)] for name, p in likeliest)]
-    )
-    parts = [f"Prediction: {answer.label}\n{_reason(answer)}", classes]
-    if findings:
-        parts.append(text_table([["concept", "value", "probability", "weight"], *findings]))
+    was = f" (before your corrections: {answer.before.label})" if answer.before else ""
+    parts = [
+        f"Prediction: {answer.label}{was}\n{_reason(answer)}",
+        text_table([["class", *(f"probability{when}" for when in both)], *rows]),
+    ]
+    if answer.concepts:
+        parts.append(_contributions(answer, both))
     if answer.check_first:
         parts.append(f"Check first: {answer.check_first}")
     return _paragraphs(parts)
+
+
+def _contributions(answer: "Answer", both: Mapping[str, "Answer"]) -> str:
+    names = sorted(answer.concepts, key=lambda name: -abs(answer.contributions[name]))
+    columns = [["concept", *names, "(baseline)", "(total)"]]
+    for when, own in both.items():
+        shares = [*(own.contributions[name] for name in names), own.baseline or 0]
+        columns.append([f"value{when}", *(_value(own.concepts[name]) for name in names), "", ""])
+        columns.append([f"for {own.explained}", *(f"{x:+.2f}" for x in (*shares, sum(shares)))])
+    table = text_table(list(map(list, zip(*columns, strict=True))))
+    return f"Reasons, in log-odds: + argues for the class, and - against it.\n{table}"
+
+
+def _value(concept: "ConceptAnswer") -> str:
+    value = concept.value if isinstance(concept.value, str) else f"{concept.value:.4g}"
+    if concept.corrected:
+        return f"{value} (set by you)"
+    return value if concept.probability is None else f"{value} ({score_text(concept.probability)})"
 
 
 def _paragraphs(parts: list[str]) -> str:

@@ -10,6 +10,7 @@ from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report.blocks import Section
 from cbmtune.tuning.report.sections import (
     compute,
+    effects,
     headline,
     history,
     interventions,
@@ -29,6 +30,7 @@ _SECTIONS = (
     learning_curves.section,
     predictions.curves,
     predictions.concepts,
+    effects.section,
     interventions.section,
     compute.failures,
     compute.compute,

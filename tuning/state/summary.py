@@ -2,7 +2,7 @@
 
 import csv
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cbmtune.cbm.config import SETTINGS, Config
+from cbmtune.cbm.interventions.effects import Effect
 from cbmtune.cbm.registry import Value
 from cbmtune.cluster.documents import parse_yaml, validate
 from cbmtune.cluster.errors import UserError, nearest
@@ -126,6 +127,8 @@ class Curves:
     steps: list[int]
     """How many concepts have been corrected."""
     orders: dict[str, Curve]
+    effects: list[Effect] = field(default_factory=list)
+    """What each concept does to the answer. Runs of version 0.1 stored none."""
 
 
 class FiledCurves(BaseModel):

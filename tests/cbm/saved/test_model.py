@@ -10,6 +10,7 @@ import torch
 
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import METRICS
+from cbmtune.cbm.interventions.explanations import contributions, effects, expected_shifts
 from cbmtune.cbm.registry import MODELS
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cbm.saved.refit import refit
@@ -93,6 +94,18 @@ def test_a_correction_sets_a_whole_concept_and_no_other(model, bottleneck):
     assert same == (model.card.config.model != "cbm-ar")
     with pytest.raises(UserError, match="Did you mean 'majority'"):
         model.corrections({"majorty": "odd"})
+
+
+def test_the_contributions_add_up_to_the_answer(model, bottleneck):
+    if not model.card.config.recipe.has_concepts:
+        pytest.skip("a black box has no concepts")
+    one, unset = bottleneck.of([3]), model.corrections({})
+    for known in (unset, model.corrections({"majority": "odd", "ink": "1700"})):
+        baseline, shares = contributions(one, known, 1)
+        p = one.predict(known).classes[0].astype(float)
+        assert baseline + shares.sum() == pytest.approx(np.log(p[1] / p[0]), abs=1e-6)
+    assert expected_shifts(one, unset).max() > 0
+    assert np.isfinite(effects(bottleneck.of([3, 4]))).all()
 
 
 def test_it_loads_to_equal_predictions(model, measured_digits, tmp_path):

@@ -5,7 +5,9 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 
 from cbmtune.cbm.saved.outlines import SIZE, Outlines
-from cbmtune.datasets.images.preparation import Preparation, load_subject
+from cbmtune.datasets.images.frames import File
+from cbmtune.datasets.images.preparation import prepare, square_mask
+from cbmtune.datasets.images.steps import Preparation
 
 
 def traced(random):
@@ -75,7 +77,8 @@ def test_on_breast_ultrasound(real_data, tmp_path):
         scan, mask = file.with_name(file.name.replace("_tumor", "")), Image.open(file).convert("L")
         if change:
             change(mask).save(file := tmp_path / "mask.bmp")
-        return load_subject([scan], Preparation(cut=True), SIZE, [file], 1, True)[0, ..., 3] > 0
+        [view] = prepare(File(scan), [File(file)], steps := Preparation(cut=True))
+        return square_mask(view.mask, SIZE, steps)
 
     def filled(shape):
         def change(mask):

@@ -2,7 +2,6 @@
 
 import sys
 
-import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import try_to_load_from_cache
@@ -177,5 +176,5 @@ def test_own_code_runs_from_a_spec_and_otherwise_only_with_consent(
         cbmtune.predict("model", ["=47.png"])
     answer = cbmtune.predict("model", ["=47.png"], trust=True)
     assert (answer.label, answer.check_first) == ("yes", "bright")
-    assert np.isclose(answer.concepts["bright"].weight, 1)
+    assert answer.contributions["bright"] > 0
     assert describe_answer(answer).endswith("Check first: bright")

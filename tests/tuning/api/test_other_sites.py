@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -117,6 +118,7 @@ def test_a_further_class_is_left_out_and_listed(model, tmp_path):
 )
 def test_data_that_was_prepared_otherwise_is_refused(model, tmp_path, options):
     data = site(tmp_path, 1, **options)
+    assert cbmtune.evaluate(model, site(tmp_path / "again", 1, like=str(model))).subjects == COUNT
     for use in (cbmtune.evaluate, cbmtune.interventions, cbmtune.predict_data):
         with pytest.raises(UserError, match=next(iter(options))):
             use(model, data)
@@ -209,6 +211,8 @@ def test_a_model_that_reads_outlines_refuses_other_masks(tmp_path):
     scan, mask = folder / "scans/c_1_0.png", folder / "masks/c_1.png"
     assert cbmtune.predict(model, [scan], masks=[mask]).label == "malignant"
     assert cbmtune.evaluate(model, data).unlike == 0
+    with pytest.raises(UserError, match="needs its mask"):
+        cbmtune.predict(model, [scan])
     ImageDraw.Draw(box := Image.new("L", (64, 64))).rectangle((16, 18, 46, 48), 255)
     box.save(mask)
     for wrong, cause in [(mask, "is a box"), (scan, "mask")]:
@@ -230,6 +234,43 @@ def test_a_model_that_reads_outlines_refuses_other_masks(tmp_path):
         box.save(path)
     with pytest.raises(UserError, match=r"24 of the 24 subjects.*is a box"):
         cbmtune.evaluate(model, again("all"))
+
+
+def test_each_sealed_split_is_scored_and_no_training_subject(tmp_path):
+    parts = ["train"] * 12 + ["external"] * 8 + ["test"] * 4
+    data = site(tmp_path, 0, cells=lambda n, *cells: [*cells[:3], parts[n]], split="part")
+    model = trained(tmp_path, data)
+    found = cbmtune.evaluate(model, data)
+    each = {own.split: (own.subjects, own.seen) for own in (found, *found.others.values())}
+    assert each == {"external": (8, 0), "test": (4, 0)}
+    assert typed("evaluate", model, "--data", data).count("subjects of the split") == 2
+    assert cbmtune.interventions(model, data).split == found.split == "test"
+    assert not cbmtune.evaluate(model, data, "test").others
+    everyone = cbmtune.evaluate(model, data, "all")
+    assert (everyone.subjects, everyone.seen, everyone.seen_left_out) == (24, 12, False)
+
+
+def test_training_images_that_were_saved_again_are_left_out(tmp_path):
+    def scans(name, images):
+        (folder := tmp_path / name).mkdir()
+        for n, image in enumerate(images):
+            image.save(folder / f"{n}.jpg", quality=70)
+        lines = (f"{n},{n % 2},{n % 2}" for n in range(len(images)))
+        (folder / "t.csv").write_text("\n".join(["n,dx,halo", *lines]))
+        options = {"images": "{n}.jpg", "label": "dx", "concepts": ["halo"]}
+        return cbmtune.import_data(folder / "t.csv", out=folder / "data", **options).uri
+
+    noise = np.random.default_rng(0).integers(256, size=(20, 20, 20), dtype=np.uint8)
+    images = [Image.fromarray(own).resize((160, 160), Image.Resampling.BICUBIC) for own in noise]
+    blank = Image.new("L", (160, 160))
+    model = cbmtune.Model.load(str(trained(tmp_path, scans("home", [*images[:10], blank]))))
+    other = scans("other", [*(own.resize((100, 100)) for own in images[6:]), blank])
+    without_signatures = replace(model, signatures=None)
+    assert cbmtune.evaluate(without_signatures, other).seen == 4
+    shutil.rmtree(tmp_path / "home")
+    found = cbmtune.evaluate(model, other)
+    assert (found.subjects, found.seen, found.seen_left_out) == (11, 4, True)
+    assert cbmtune.interventions(model, other).subjects == 11
 
 
 def test_hard_concepts_are_0_and_1(model, clean):

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
+from PIL import Image
 from safetensors.numpy import load_file
 from sklearn import metrics
 
@@ -84,6 +85,46 @@ def test_a_model_keeps_the_precision_of_its_threshold(
         cbmtune.train(local.out, tmp_path / name, ensemble=ensemble)
         cbmtune.predict(tmp_path / name, [tmp_path / "=3.png"])
     assert len(used) > 2 and set(used) == {precision}
+
+
+def test_the_answer_the_card_and_the_report_give_reasons(local, make_data, tmp_path):
+    local(ONE, data=make_data(), sampler="grid")
+    model, words = tmp_path / "model", (tmp_path / "=47.png", "--set", "bright=no")
+    [effect] = cbmtune.train(local.out, model).card.effects
+    assert len(effect.folds) == 3 and min(effect.folds) > 0
+    row = f"| bright | yes against no | yes | {effect.log_odds:+.2f} | {effect.spread:.2f} |"
+    assert row in (model / "model-card.md").read_text()
+    cbmtune.report(local.out, tables=tmp_path / "tables")
+    shown = f"{np.mean(effect.folds):+.2f} ± {effect.spread:.2f}"
+    assert shown in (tmp_path / "tables/effects.md").read_text()
+
+    after = json.loads(typed("predict", model, *words, "--json"))
+    for answer in (after, after["before"]):
+        no, yes = answer["probabilities"].values()
+        total = answer["baseline"] + sum(answer["contributions"].values())
+        assert total == pytest.approx(np.log(yes / no))
+    assert after["contributions"]["bright"] < 0 < after["before"]["contributions"]["bright"]
+    assert "(before your corrections: yes)" in typed("predict", model, *words)
+
+
+def test_an_encoder_whose_weights_changed_meets_no_cached_features(
+    local, make_data, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "signed_net.py").write_text(
+        "import pathlib, torch\n"
+        "def encoder():\n"
+        "    layer = torch.nn.Linear(192, 8)\n"
+        "    layer.weight.data.abs_().mul_(int(pathlib.Path('sign').read_text()))\n"
+        "    return torch.nn.Sequential(torch.nn.Flatten(), layer)\n"
+    )
+    (tmp_path / "sign").write_text("1")
+    local(ONE | {"encoder": "signed_net:encoder"}, data=(data := make_data()), sampler="grid")
+    assert cbmtune.train(local.out, "same", trust=True).card.evidence
+    (tmp_path / "sign").write_text("-1")
+    model = cbmtune.train(local.out, "changed", trust=True)
+    assert "has changed" in model.card.untested
+    assert cbmtune.evaluate(model, data).scores["auroc"].value > 0.9
 
 
 def test_one_fold_makes_an_ensemble(local, make_data, tmp_path, monkeypatch):
@@ -209,7 +250,12 @@ def test_new_images_of_training_patients_are_noticed(make_data, tmp_path):
     )
     model = cbmtune.train(tmp_path / "c.yaml", tmp_path / "model", epochs=1)
     # The first eight visits are of the training patients, and four of them have the same image.
-    later = make_data("later", each=8)
+    make_data("unused", each=8)
+    for path in (tmp_path / f"={number}.png" for number in range(4, 8)):
+        Image.open(path).rotate(90).save(path)
+    options = {"images": "{visit}.png", "group": "patient", "label": "label", "size": 8}
+    later = tmp_path / "later"
+    cbmtune.import_data(tmp_path / "table.csv", out=later, concepts=["bright"], **options)
     found = cbmtune.evaluate(model, later)
     assert (found.seen, found.same_group) == (4, 4)
     shutil.rmtree(tmp_path / "data")

@@ -28,7 +28,7 @@ from cbmtune.tuning.state.run import read_run
 
 SECTIONS = [
     *("answer", "leaderboard", "variants", "history", "settings", "learning", "curves"),
-    *("concepts", "interventions", "failures", "compute", "methods"),
+    *("concepts", "effects", "interventions", "failures", "compute", "methods"),
 ]
 SCRIPT = "</script><script>alert(1)</script>"
 CLASSES = ("=1+1", "<b>a_b</b>", "$x$ 5% &amp; |")
@@ -114,7 +114,7 @@ def test_a_browser_draws_the_report_offline(awkward, tool, tmp_path):
         for plot in page.locator(".plot").all():
             plot.locator(".js-line, .point").first.wait_for(state="attached")
         drawn = page.locator("section:has(.main-svg)").evaluate_all("all => all.map(s => s.id)")
-        assert drawn == [name for name in SECTIONS[:9] if name != "concepts"]
+        assert drawn == [name for name in SECTIONS[:10] if name != "concepts"]
         legend = page.locator("#curves .key li").all_text_contents()
         assert sorted(legend) == sorted(CLASSES)
         ticks = page.locator("#variants .ytick").all_text_contents()

@@ -46,7 +46,8 @@ def read_curves(source: Source) -> Curves | None:
 
 def with_curves(source: Source, trust: bool) -> Source:
     """Compute the curves where they are missing, and keep them in the run if it can be written."""
-    if not source.winner or not source.dataset or read_curves(source):
+    stored = read_curves(source)
+    if not source.winner or not source.dataset or (stored and stored.effects):
         return source
     from cbmtune.tuning.api.interventions import interventions
 
