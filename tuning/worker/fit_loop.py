@@ -14,6 +14,7 @@ from cbmtune.cbm.saved.model import serialise
 from cbmtune.cbm.stages import start_stage, target_inputs
 from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import Stack
+from cbmtune.cluster.runtime.preemption import checkpoint_requested
 from cbmtune.tuning.search.pruners import Curve
 from cbmtune.tuning.search.tasks import FitTask
 from cbmtune.tuning.state import artifacts
@@ -196,7 +197,8 @@ class FitLoop:
     def _carry_on(self) -> bool:
         """Write a checkpoint if one is due, and say whether there is time for another step."""
         now = time.monotonic()
-        if now > min(self.deadline, self.saved + self.task.run.spec.checkpoint_seconds):
+        due = min(self.deadline, self.saved + self.task.run.spec.checkpoint_seconds)
+        if now > due or checkpoint_requested(self.saved):
             self._write_files(self.running)
             self.checkpoints.save(self.stack, self.running)
             self.saved = time.monotonic()
