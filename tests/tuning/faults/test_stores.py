@@ -12,7 +12,8 @@ def test_a_sweep_keeps_a_second_driver_out_stops_with_one_line_and_resumes(grid,
     assert "is in use by another sweep" in grid.start().ends(1)
     before = driver.output
     driver.terminate()
-    said = driver.ends(1).removeprefix(before).splitlines()
+    assert driver.wait(400) != 0  # Ray exits with 1 or 15, by where the signal finds it.
+    said = driver.output.removeprefix(before).splitlines()
     assert [line for line in said if " configurations, " not in line] == [
         f"Stopped. The same command resumes {grid.out}"
     ]
