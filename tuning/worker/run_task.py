@@ -12,12 +12,12 @@ from cbmtune.cbm.devices import CPU, cuda_device, is_gpu_busy, is_out_of_memory
 from cbmtune.cbm.evaluation.scoring import Scorer
 from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cluster.errors import StorageError, UserError
-from cbmtune.tuning.api.interventions import store_curves
 from cbmtune.tuning.search.tasks import FeatureTask, FitTask, InterventionTask, Outcome, Task
 from cbmtune.tuning.state.run import Run
 from cbmtune.tuning.worker import gpu_memory
 from cbmtune.tuning.worker.fit_loop import FitLoop
 from cbmtune.tuning.worker.fold_models import CrossValidatedModel
+from cbmtune.tuning.worker.intervention_curves import store_curves
 
 _WAY_OUT = "Mend or remove that node, or keep the sweep on CPUs with resources.gpus=0."
 _warm: dict[object, tuple[FeatureCache, Scorer]] = {}

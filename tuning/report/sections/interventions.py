@@ -49,11 +49,11 @@ def with_curves(source: Source, trust: bool) -> Source:
     stored = read_curves(source)
     if not source.winner or not source.dataset or (stored and stored.effects):
         return source
-    from cbmtune.tuning.api.interventions import interventions
+    from cbmtune.tuning.worker.intervention_curves import winner_curves
 
     run, id_ = source.run, source.winner.proposal.id
     try:
-        curves = interventions(run.store.uri, trust=trust)
+        curves = winner_curves(run.store.uri, trust)
     except UserError as error:
         return replace(source, trouble=str(error))
     if [leader.proposal.id for leader in read_leaderboard(run).leaders[:1]] != [id_]:
