@@ -175,10 +175,6 @@ class Config(BaseModel):
         return model_kind(self.model)
 
     @property
-    def recipe(self) -> ModelKind:
-        return self.kind
-
-    @property
     def stages(self) -> tuple[Stage, ...]:
         return ("joint",) if self.training == "joint" else ("concepts", "target")
 

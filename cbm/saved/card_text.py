@@ -50,9 +50,9 @@ def decision_text(card: Card) -> Iterator[str]:
 
 
 def _purpose(card: Card) -> Iterator[str]:
-    recipe = card.config.recipe
-    source = "recorded concepts" if recipe.oracle else "images"
-    way = " It first predicts the concepts below, which you can correct." if recipe.competes else ""
+    kind = card.config.kind
+    source = "recorded concepts" if kind.oracle else "images"
+    way = " It first predicts the concepts below, which you can correct." if kind.competes else ""
     yield f"From one subject's {source}, this model chooses one of these classes.{way}"
     names = list(card.meaning.classes)
     names[-1] += " (positive)" if len(names) == 2 else ""
@@ -92,7 +92,7 @@ def _score(card: Card) -> Iterator[str]:
 
 
 def _concepts(card: Card) -> Iterator[str]:
-    if not card.config.recipe.has_concepts:
+    if not card.config.kind.has_concepts:
         yield "None: this model is a black box."
         return
     rows = ((c.name, ", ".join(c.values) or "a number") for c in card.meaning.concepts)
@@ -117,7 +117,7 @@ def _limits(card: Card) -> Iterator[str]:
     yield "It answers for any image, including one unlike its training data."
     if card.evidence:
         yield "The calibration holds where the classes are as common as in the training data."
-    if config.recipe.competes:
+    if config.kind.competes:
         yield (
             "Concept probabilities are not calibrated. The label's calibration and threshold are "
             "not fitted to corrected concepts: see their effect with `cbm-tune interventions`."

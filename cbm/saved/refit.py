@@ -71,7 +71,7 @@ def _fit(
 def with_effects(model: Model, dataset: Dataset, folds: Sequence[Bottleneck]) -> Model:
     """The model with each concept's effect on its card, and that in the `folds` of its run."""
     card, chosen = model.card, evenly_spaced(len(dataset))
-    if not card.config.recipe.has_concepts:
+    if not card.config.kind.has_concepts:
         return model
     pixels, offsets = dataset.pixels(*card.config.framing), dataset.offsets
     own = effects(model.encode_subjects(pixels[offsets[at] : offsets[at + 1]] for at in chosen))

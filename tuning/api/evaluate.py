@@ -92,7 +92,7 @@ def evaluate(
     """
     validate(Aim, {"rate": "specificity", "value": specificity}, "--specificity")
     how, model = validate(Shift, shift, "evaluate"), Model.open(model, trust)
-    if not model.card.config.recipe.competes:  # It has no concepts to round or to score.
+    if not model.card.config.kind.competes:  # It has no concepts to round or to score.
         hard = impurity = False
     splits = [
         scored_data(model, own, names, bool(split), how) for own in scored_splits(data, split)
@@ -124,7 +124,7 @@ def _evaluate(
         calibrated=bool(card.decision.calibration),
         threshold=card.decision.threshold,
         specificity=specificity,
-        concepts=dict(_by_concept(dataset, prediction)) if card.config.recipe.competes else {},
+        concepts=dict(_by_concept(dataset, prediction)) if card.config.kind.competes else {},
         by={
             name: {value: scores(values == value) for value in natsorted(set(values.tolist()))}
             for name, values in columns.items()
@@ -157,7 +157,7 @@ def _scores(
     labels, classes = dataset.labels[subjects], prediction.classes
     groups = np.unique(dataset.groups[subjects], return_inverse=True)[1]
     scorer, called = Scorer(dataset, [subjects]), card.decision.labels(classes)
-    measured = scorer.measure(0, prediction, card.config.recipe.competes)
+    measured = scorer.measure(0, prediction, card.config.kind.competes)
     measured |= {name: card.decision.measure(name, labels, classes) for name in METRICS}
     rates = {}
     for at, name in list(enumerate(dataset.schema.classes))[classes.shape[1] == 2 :]:

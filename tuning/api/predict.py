@@ -74,7 +74,7 @@ def _answer(card: Card, ensemble: Ensemble, known: Array) -> Answer:
     answer = Answer(
         schema.classes[label], probabilities, bool(decision.calibration), decision.threshold
     )
-    if not card.config.recipe.has_concepts:
+    if not card.config.kind.has_concepts:
         return answer
     concepts = {
         concept.name: ConceptAnswer(

@@ -84,7 +84,7 @@ def data_rows(
     concepts = list(zip(schema.concepts, schema.slices, strict=True))
     for at, answer in enumerate(_answers(card, site_data.predictions(model, dataset, known))):
         row = _row(str(dataset.ids[at]), answer, faults[at]) | {"label": labels[dataset.labels[at]]}
-        for concept, columns in concepts if card.config.recipe.has_concepts else ():
+        for concept, columns in concepts if card.config.kind.has_concepts else ():
             truth = dataset.concepts[at, columns]
             row[f"true_{concept.name}"] = (
                 None if np.isnan(truth[0]) else likeliest(concept, truth)[0]
@@ -104,7 +104,7 @@ def file_rows(
     sheet: str | None,
 ) -> Iterator[Row]:
     card, known = model.card, model.corrections(corrections or {})
-    if card.config.recipe.oracle:
+    if card.config.kind.oracle:
         raise UserError(
             f"{card.config.model} reads recorded concepts. Import them, and use --data."
         )
@@ -150,7 +150,7 @@ def file_rows(
 def _answers(card: Card, prediction: Prediction) -> Iterator[Row]:
     schema, threshold = card.meaning, card.decision.threshold
     columns = [f"p_{name}" for name in schema.classes]
-    columns += [f"c_{name}" for name in schema.columns if card.config.recipe.has_concepts]
+    columns += [f"c_{name}" for name in schema.columns if card.config.kind.has_concepts]
     rule = {} if threshold is None else {"threshold": round(threshold, 6)}
     for at, label in enumerate(card.decision.labels(prediction.classes)):
         numbers = np.hstack([prediction.classes[at], prediction.concepts[at]], dtype=float)

@@ -107,9 +107,9 @@ def parse_names(names: NameMaps | None) -> Names:
 def in_concepts_of(model: Model, dataset: Dataset, names: Names) -> tuple[Dataset, list[str]]:
     card = model.card
     dataset, notes = align_concepts(dataset, card.meaning, card.scales[0].spread, names)
-    if card.config.recipe.oracle:
+    if card.config.kind.oracle:
         require_concepts(dataset, notes)
-    return dataset, notes if card.config.recipe.has_concepts else []
+    return dataset, notes if card.config.kind.has_concepts else []
 
 
 def require_concepts(dataset: Dataset, notes: list[str]) -> None:
@@ -169,7 +169,7 @@ def predictions(
     classes, concepts = [], []
     for start in range(0, len(dataset), SUBJECTS_AT_ONCE):
         ensemble, given = model.encode_subjects(islice(subjects, SUBJECTS_AT_ONCE)), known
-        if model.card.config.recipe.oracle:
+        if model.card.config.kind.oracle:
             truth = dataset.concepts[start : start + SUBJECTS_AT_ONCE]
             given = truth if known is None else np.where(np.isnan(known), truth, known)
         part = ensemble.predict_hard() if hard else ensemble.predict(given)

@@ -147,7 +147,7 @@ def predict_command(
     from cbmtune.tuning.cli.display import describe_answer
 
     loaded = Model.load(model, trust)
-    if corrections and not loaded.card.config.recipe.has_concepts:
+    if corrections and not loaded.card.config.kind.has_concepts:
         raise UserError(f"{model} is a black box with no concepts. Leave out --set.")
     if data:
         _write(

@@ -50,7 +50,7 @@ def bottleneck(model, measured_digits):
 
 @pytest.fixture
 def prediction(model, bottleneck, measured_digits):
-    return bottleneck.predict(measured_digits.concepts if model.card.config.recipe.oracle else None)
+    return bottleneck.predict(measured_digits.concepts if model.card.config.kind.oracle else None)
 
 
 def auroc(dataset, prediction):
@@ -64,14 +64,14 @@ def test_it_learns(model, prediction, measured_digits):
         assert 0.3 < prediction.classes.argmax(1).mean() < 0.7
         return
     assert auroc(measured_digits, prediction) > WEAK.get(config.model, 0.8)
-    if config.recipe.competes and config.model not in ("label-free", "single-cbm"):
+    if config.kind.competes and config.model not in ("label-free", "single-cbm"):
         ink = measured_digits.concepts[:, -1]
         assert np.nanmean(np.abs(prediction.concepts[:, -1] - ink)) < 0.65 * np.nanstd(ink)
 
 
 def test_true_concepts_improve_a_concept_model(model, bottleneck, prediction, measured_digits):
     plain, corrected = prediction, bottleneck.predict(measured_digits.concepts)
-    if model.card.config.recipe.competes:
+    if model.card.config.kind.competes:
         assert auroc(measured_digits, corrected) > auroc(measured_digits, plain)
     elif model.card.config.model != "mvbm":
         np.testing.assert_allclose(corrected.classes, plain.classes, atol=1e-6)
@@ -97,7 +97,7 @@ def test_a_correction_sets_a_whole_concept_and_no_other(model, bottleneck):
 
 
 def test_the_contributions_add_up_to_the_answer(model, bottleneck):
-    if not model.card.config.recipe.has_concepts:
+    if not model.card.config.kind.has_concepts:
         pytest.skip("a black box has no concepts")
     one, unset = bottleneck.of([3]), model.corrections({})
     for known in (unset, model.corrections({"majority": "odd", "ink": "1700"})):
