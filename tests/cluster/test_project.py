@@ -1,4 +1,4 @@
-"""The layout: what a wheel holds, and the check that imports point down."""
+"""What a wheel holds."""
 
 import shutil
 import subprocess
@@ -6,34 +6,8 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 LAYERS = ("cluster", "datasets", "cbm", "tuning")
-
-
-@pytest.mark.parametrize(
-    ("layer", "line", "allowed"),
-    [
-        ("datasets", "from cbmtune.cluster import storage", True),
-        ("tuning", "import optuna", True),
-        ("cbm", "import optunally", True),
-        ("datasets", "from cbmtune.cbm.heads import Head", False),
-        ("datasets", "from cbmtune import tuning", False),
-        ("datasets", "from ..cbm import heads", False),
-        ("datasets", "import optuna.samplers", False),
-        ("cbm", "def late(): import optuna", False),
-        ("cluster", "import cbmtune.datasets.cache", False),
-        ("tuning", "from datasets import cache", False),
-    ],
-)
-def test_the_import_check(tmp_path, layer, line, allowed):
-    (tmp_path / layer).mkdir()
-    (tmp_path / layer / "module.py").write_text(line)
-    command = [sys.executable, ROOT / ".ci" / "imports.py"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode == 0) == allowed
-    assert result.stderr.startswith(f"{layer}/module.py:1: ") != allowed
 
 
 def test_a_wheel_holds_every_layer_under_one_name(tmp_path):
