@@ -293,8 +293,8 @@ class AnyOrder(RuleBasedStateMachine):
         ]
 
 
-@pytest.mark.parametrize("name", SPECS)
-def test_the_search_is_right_in_any_order(name, tmp_path, monkeypatch):
+@pytest.fixture
+def machine(name, tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(scheduler, "time", clock)
     monkeypatch.setattr(scheduler, "_HOPELESS", 100)
@@ -306,8 +306,24 @@ def test_the_search_is_right_in_any_order(name, tmp_path, monkeypatch):
         monkeypatch.setattr(slow, lambda *_: None)
     spec = load_spec(SPECS[name], {"out": str(tmp_path / "first"), "folds": FOLDS, "hours": 1})
     run = check(spec, spec.dataset()).start(1, 0, "float32")
+    return lambda: AnyOrder(run, tmp_path, clock)
+
+
+@pytest.mark.parametrize("name", ["finalists"])
+def test_a_winner_remains_while_all_leaders_train_on(machine):
+    state = machine()
+    state.start(seed=0, trials=6, slots=15)
+    state.the_search_runs_on(until=1, place=0)
+    assert [leader.may_go_on for leader in state.search.leaderboard.leaders] == [True] * 3
+    state.the_run_is_resumed(more=0, slots=1, written=0)
+    assert state.winners_files()
+    state.the_winner_has_its_weights()
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_the_search_is_right_in_any_order(machine):
     run_state_machine_as_test(
-        lambda: AnyOrder(run, tmp_path, clock),
+        machine,
         settings=settings(
             max_examples=25,
             stateful_step_count=12,
