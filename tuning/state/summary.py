@@ -9,11 +9,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from cbmtune.cbm.config import SETTINGS, Config
 from cbmtune.cbm.interventions.effects import Effect
 from cbmtune.cbm.registry import Value
-from cbmtune.cluster.documents import parse_yaml, validate
-from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.uris import Store, open_store
 
 SUMMARY, LEADERBOARD, BEST = "summary.json", "leaderboard.csv", "best.yaml"
@@ -163,55 +161,6 @@ def status(run: str | Path) -> Results:
     summary = read_summary(store)
     rows = csv.DictReader(io.StringIO(_read(store, LEADERBOARD)))
     return Results(store.uri, summary, list(rows))
-
-
-def best(
-    run: str | Path, id: str | None = None, variant: str | None = None, point: int | None = None
-) -> Best:
-    """The winning configuration so far.
-
-    Or else: the one whose `id` starts so, the best of a `variant` (or of a model, or a named row),
-    or a `point` on the Pareto front, counted from 1.
-    """
-    store = open_store(run)
-    if not store.exists(BEST) and store.exists(SUMMARY):
-        raise UserError(f"No concept model of {store.uri} is complete. See `cbm-tune status`.")
-    source = f"{store.uri}/{BEST}"
-    winner = validate(Best, parse_yaml(_read(store, BEST), source), source)
-    chosen: dict[str, object] = {"run": store.uri}
-    if choices := sum(choice is not None for choice in (id, variant, point)):
-        if choices > 1:
-            raise UserError("Choose by only one of id, variant and point.")
-        row = _choose(status(run), id, variant, point)
-        settings = Config.model_validate({n: row[n] for n in SETTINGS if row.get(n)}).settings()
-        chosen |= {"id": row["id"], "settings": settings}
-    return winner.model_copy(update=chosen)
-
-
-def _choose(
-    results: Results, id: str | None, variant: str | None, point: int | None
-) -> dict[str, str]:
-    rows, front = results.leaderboard, results.summary.front
-    if variant is not None:
-        rows = [row for row in rows if row["status"] == "complete"]
-        named = {row[by]: row for row in reversed(rows) for by in ("model", "variant", "row")}
-        if not variant or variant not in named:
-            known = nearest(variant, filter(None, named))
-            raise UserError(f"{results.out} has no complete variant '{variant}'. {known}")
-        return named[variant]
-    if point is not None:
-        if not 1 <= point <= len(front):
-            raise UserError(f"The front has no point {point}. Give one from 1 to {len(front)}.")
-        id = front[point - 1]
-    rows = [row for row in rows if row["id"].startswith(str(id))]
-    if len(rows) != 1:
-        raise UserError(
-            f"{len(rows)} configurations of {results.out} have an id that starts with '{id}'. "
-            "Give one from `cbm-tune status`."
-        )
-    if rows[0]["status"] != "complete":
-        raise UserError(f"Configuration {id} is {rows[0]['status']}. Give a complete one.")
-    return rows[0]
 
 
 def _read(store: Store, name: str) -> str:
