@@ -13,8 +13,9 @@ from cbmtune.cbm.plugins import require_consent
 from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import default_device
 from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.outputs.choice import choose
 from cbmtune.tuning.state.run import read_run
-from cbmtune.tuning.state.summary import Curve, Curves, FiledCurves, best
+from cbmtune.tuning.state.summary import Curve, Curves, FiledCurves
 from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 
 _RANDOM_ORDERS = 10
@@ -27,7 +28,7 @@ def winner_curves(
 ) -> Curves:
     """The curves of a run's winner on its out-of-fold subjects."""
     run = read_run(source)
-    validated = CrossValidatedModel.of(run, best(source).id, dataset := run.dataset())
+    validated = CrossValidatedModel.of(run, choose(run).id, dataset := run.dataset())
     config = validated.result.config
     require_consent([config.model, run.pretrained(config).architecture], trust, source)
     folds = _out_of_fold(validated, FeatureCache(dataset, run.precision, default_device()))
