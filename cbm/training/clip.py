@@ -10,7 +10,7 @@ from cbmtune.cbm.config import digest
 from cbmtune.cbm.encoders.backbones import weights_file
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.training.features import mean_of_views
+from cbmtune.cbm.training.loader import mean_of_views
 from cbmtune.datasets.cache import cached_rows
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.schema import Schema

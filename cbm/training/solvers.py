@@ -16,7 +16,7 @@ from torch.nn import functional
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import continuous_columns
 from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.features import FeatureLoader
+from cbmtune.cbm.training.loader import FeatureLoader
 from cbmtune.cbm.training.targets import TrainStats
 from cbmtune.cbm.variants.references import LEAVES, TREES
 from cbmtune.datasets.dataset import Dataset

@@ -15,7 +15,7 @@ from cbmtune.datasets.dataset import Dataset
 
 @dataclass(frozen=True)
 class Targets:
-    """A batch's truth. Weights hold the batch mean's divisor, and are 0 on padding and blanks."""
+    """A batch's ground truth. Weights hold the batch mean's divisor, and are 0 on padding and blanks."""
 
     labels: Tensor
     """[..., B, C] one-hot, times the subject's weight."""
@@ -25,25 +25,28 @@ class Targets:
     """[..., B, K] what the concept loss aims at."""
     concept_weights: Tensor
     """[..., B, K]"""
-    pairs: Tensor
-    """[..., 2, B * B] from `pair_weights`, or empty where COL is off."""
+    signs: Tensor
+    """[..., B, K] 1 for a present binary concept, -1 for an absent one, and 0 for any other."""
+    pair_weights: Tensor
+    """[..., 2] from the function of that name. Both of these are empty where COL is off."""
 
     def steps(self, part_of_member: Tensor) -> Iterator["Targets"]:
         """From [steps, parts, ...] to one [M, ...] per step."""
-        tensors = (getattr(self, f.name).index_select(1, part_of_member) for f in fields(self))
+        tensors = [getattr(self, field.name) for field in fields(self)]
+        if len(part_of_member) > self.labels.shape[1]:  # Otherwise each member has its own part.
+            tensors = [tensor.index_select(1, part_of_member) for tensor in tensors]
         return (Targets(*step) for step in zip(*tensors, strict=True))
 
 
-def pair_weights(present: Tensor, absent: Tensor) -> Tensor:
-    """COL's weights on ordered pairs of subjects, for equal and for differing concept values.
+def pair_weights(signs: Tensor) -> Tensor:
+    """COL's weight on an ordered pair of subjects with equal, and with differing, concept values.
 
-    From two indicators [..., B, K] to [..., 2, B * B]. Each row sums to 1, or to 0 with no pairs.
+    Each is one over the number of such pairs, or 0 if there are none.
     """
-    mixed = present @ absent.mT
-    counts = torch.stack([present @ present.mT + absent @ absent.mT, mixed + mixed.mT], -3)
-    counts.diagonal(dim1=-2, dim2=-1).zero_()
-    counts = counts.flatten(-2)
-    return counts / counts.sum(-1, keepdim=True).clamp_(min=1)
+    known, net = signs.abs().sum(-2), signs.sum(-2)
+    differing = (known.square() - net.square()) / 2
+    pairs = torch.stack([known * (known - 1) - differing, differing], -1).sum(-2)
+    return pairs.sign() / pairs.clamp(min=1)
 
 
 @dataclass(frozen=True)
@@ -103,8 +106,11 @@ class Truth:
         self.col = col
         self.noise = torch.tensor(label_noise(dataset, noise), device=device) if noise else None
         self.labels = torch.tensor(dataset.labels, device=device)
-        self.concepts = torch.tensor(dataset.concepts, device=device)
-        self.continuous = torch.tensor(continuous_columns(dataset.schema), device=device)
+        continuous = continuous_columns(dataset.schema)
+        signs = (dataset.concepts == 1).astype(np.int8) - (dataset.concepts == 0)
+        self.signs = torch.tensor(signs * ~continuous, device=device)
+        self.continuous = torch.tensor(continuous, device=device)
+        self.numbers = torch.tensor(dataset.concepts, device=device) if continuous.any() else None
         self.classes = torch.diag_embed(table("classes"))
         self.absent, self.present = table("values")[:, :, None].unbind(1)
         self.centre, self.spread = table("centre")[:, None], table("spread")[:, None]
@@ -114,23 +120,26 @@ class Truth:
         """The targets of `subjects` [steps, parts, B], of which `real` are not padding."""
         real = real[..., None]
         labels = self.classes[self.parts, self.labels[subjects]] * real
-        concepts = self.concepts[subjects]
-        known = real & ~concepts.isnan()
-        balanced = labels.sum(-1, keepdim=True) * torch.where(
-            concepts == 1, self.present, self.absent
-        )
-        weights = torch.where(self.continuous, 1.0, balanced) * known
-        binary = known & ~self.continuous
-        noisy = values = ((concepts - self.centre) / self.spread).nan_to_num()
+        signs = self.signs.index_select(0, subjects.flatten()).float()
+        signs = signs.view(*subjects.shape, -1).mul_(real.float())
+        values, known = signs.relu(), signs.abs()
+        weights = (values * self.present).addcmul_(known - values, self.absent)
+        weights *= labels.sum(-1, keepdim=True)
+        if self.numbers is not None:
+            numbers = (self.numbers[subjects] - self.centre) / self.spread
+            measured = self.continuous & real & ~numbers.isnan()
+            values = torch.where(measured, numbers, values)
+            known, weights = known + measured, weights + measured
+        noisy = values
         if self.noise is not None:
             noisy = values + self.noise[subjects]
             noisy = torch.where(self.continuous, noisy, noisy.clamp(0, 1))
+        nothing = labels[:, :, :0]
         return Targets(
             labels / real.sum(-2, keepdim=True).clamp(min=1),
             values,
             noisy,
-            weights / known.sum(-2, keepdim=True).clamp(min=1),
-            pair_weights((binary & (concepts == 1)).float(), (binary & (concepts == 0)).float())
-            if self.col
-            else labels[:, :, :0],
+            weights.div_(known.sum(-2, keepdim=True).clamp(min=1)),
+            signs if self.col else nothing,
+            pair_weights(signs) if self.col else nothing,
         )

@@ -72,6 +72,7 @@ class CbmTrial(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         self.thread, self.activity = ThreadPoolExecutor(1), ""
         self.outcome: Future[Outcome]
+        self.held = config["payload"].task.resources
 
     def step(self) -> dict[str, Any]:
         # Left in the configuration, the payload would travel back with every result.
@@ -106,5 +107,5 @@ class CbmTrial(tune.Trainable):
         return super().get_auto_filled_metrics(*arguments, **options)
 
     def __repr__(self) -> str:
-        """Ray reads this once, so it says only what holds for all of the actor's tasks."""
-        return f"trainer with {self.config['payload'].task.resources}"
+        """Ray's dashboard reads this once, so it says what holds for all of the actor's tasks."""
+        return f"trainer with {self.held}"

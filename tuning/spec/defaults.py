@@ -20,6 +20,8 @@ _VIEWS_PER_CPU = 5000
 """With more views than this for each core, CPUs encode at 128 px, which is three times as quick."""
 _PIXELS_PER_CPU = 4000 * 112**2
 """The most pixels that the strong encoder is given for each core: a few minutes' work."""
+_SUBJECT_EPOCHS = 800_000
+"""Heads train for fewer epochs on large data, so that they see about this many subjects."""
 _FINETUNES_FROM = 1000
 """With fewer subjects than this, fine-tuning is seldom worth its time."""
 _BALANCED_METRICS = ("balanced_accuracy", "macro_f1")
@@ -61,7 +63,7 @@ def defaults_for(
     }
     if spec.sampler == "grid":
         return Defaults(space, [], [])
-    space |= _heads(spec, np.diff(dataset.offsets).max() > 1, tiny)
+    space |= _heads(spec, np.diff(dataset.offsets).max() > 1, tiny, len(dataset))
     chooses_features = not (tiny or spec.space.keys() & {"encoder", "size", "finetune"})
     if chooses_features:
         space |= _features(views, dataset.preparation.cut, cpus, gpus > 0)
@@ -84,7 +86,8 @@ def _finalist_count(gpus: int, folds: int) -> int:
     return min(turns * max(gpus, 1) // folds, _MOST_FINALISTS)
 
 
-def _heads(spec: Spec, several_views: bool, tiny: bool) -> dict[str, Any]:
+def _heads(spec: Spec, several_views: bool, tiny: bool, subjects: int) -> dict[str, Any]:
+    epochs = int(np.clip(_SUBJECT_EPOCHS / subjects, 8, 40))
     return {
         "model": ["mvcbm", "coop"],
         "training": ["sequential", "joint"],
@@ -99,10 +102,11 @@ def _heads(spec: Spec, several_views: bool, tiny: bool) -> dict[str, Any]:
         "gamma": {"log": [1e-3, 10]},
         "lambda": {"log": [0.05, 10]},
         "concept_lr": {"log": [3e-4, 1e-2]},
-        "concept_epochs": [10, 20],
+        "concept_epochs": [epochs // 4, epochs // 2],
         "bottleneck": "probabilities",
         "target_layers": ["none", "32"],
         "lr": {"log": [3e-4, 1e-2]},
+        "epochs": {"range": [epochs // 8, epochs]},
     }
 
 

@@ -44,9 +44,11 @@ class Resources(_Strict):
     """What each trial gets. Whatever is not given is chosen from the cluster and measurements."""
 
     gpus: float | None = Field(None, ge=0, le=1)
-    """Each trial's share of a GPU: by default measured. 0 keeps a sweep on CPUs."""
+    """The share of a GPU for each trial that needs one: by default measured. 0 keeps a sweep on
+    CPUs."""
     cpus: int | None = Field(None, ge=1)
-    """Cores, and so threads, for each trial: by default 1, or more when trials are few."""
+    """Cores, and so threads, for each trial: by default 1, or more when trials are few. A trial
+    on a GPU reserves cores only if this is given."""
     slots: int | None = Field(None, ge=1)
     """Trials at once: by default all that fit. Set it above that to make an autoscaling cluster
     grow."""

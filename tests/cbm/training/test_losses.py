@@ -7,7 +7,7 @@ import torch
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.heads import Outputs
-from cbmtune.cbm.training.losses import Loss, orthogonal_loss
+from cbmtune.cbm.training.losses import Loss, concept_loss, orthogonal_loss
 from cbmtune.cbm.training.targets import TrainStats, Truth, pair_weights
 from cbmtune.datasets.schema import Concept, Schema
 
@@ -18,8 +18,8 @@ def col(shared, concepts, weight):
     shared, concepts = (
         torch.tensor(np.array(x), dtype=torch.float32)[None] for x in (shared, concepts)
     )
-    pairs = pair_weights((concepts == 1).float(), (concepts == 0).float())
-    return orthogonal_loss(shared, pairs, torch.tensor([weight])).item()
+    signs = (2 * concepts - 1).nan_to_num()
+    return orthogonal_loss(shared, signs, pair_weights(signs), torch.tensor([weight])).item()
 
 
 def test_col_gives_the_worked_example():
@@ -31,7 +31,7 @@ def test_col_gives_the_worked_example():
 @pytest.mark.parametrize("seed", range(25))
 def test_col_equals_a_plain_loop(seed):
     random = np.random.default_rng(seed)
-    count, columns = random.integers(1, 7), random.integers(1, 4)
+    count, columns = random.integers(1, 7, 2)
     shared, concepts = random.normal(size=(count, 3)), random.choice([0, 1, NAN], (count, columns))
     same, differ = [], []
     for i, j, k in np.ndindex(count, count, columns):
@@ -44,9 +44,20 @@ def test_col_equals_a_plain_loop(seed):
 
 def test_col_has_a_gradient_where_a_vector_is_zero():
     shared = torch.tensor([[[0.0, 0.0], [1.0, 2.0]]], requires_grad=True)
-    pairs = pair_weights(torch.ones(1, 2, 1), torch.zeros(1, 2, 1))
-    orthogonal_loss(shared, pairs, torch.ones(1)).backward()
+    signs = torch.ones(1, 2, 1)
+    orthogonal_loss(shared, signs, pair_weights(signs), torch.ones(1)).backward()
     assert shared.grad.isfinite().all()
+
+
+def test_the_concept_loss_and_its_gradient_are_torchs():
+    torch.manual_seed(0)
+    logits = (torch.randn(2, 9, 4) * torch.tensor([0, 1, 10, 200])).requires_grad_()
+    truth, weights = torch.rand(2, 2, 9, 4)
+    ours = concept_loss(logits, SimpleNamespace(noisy=truth, concept_weights=weights), None)
+    each = torch.binary_cross_entropy_with_logits(logits, truth, weights, reduction=0)
+    theirs, scales = each.sum((1, 2)), torch.tensor([1.0, 3])
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(x @ scales, logits) for x in (ours, theirs)))
 
 
 def loss_of(config, stage, out, concepts, kinds, weighted):
