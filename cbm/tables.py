@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+_PAGE, _CHARACTER, _GAP = 330, 5, 12
+"""In points: a line of LaTeX's article class less its indent, a digit, and between two columns."""
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|$~&#@]|:(?=\S)")
 _LATEX = str.maketrans(
@@ -41,19 +43,40 @@ def csv_text(cell: str) -> str:
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
-def to_markdown(rows: Sequence[Sequence[str]], numeric: Sequence[bool]) -> bytes:
-    """The first row is the header. `numeric` columns are set flush right."""
-    cells = [[_MARKDOWN.sub(r"\\\g<0>", _one_line(cell)) for cell in row] for row in rows]
+def to_markdown(rows: Sequence[Sequence[str]], numeric: Sequence[bool], note: str = "") -> bytes:
+    """The first row is the header. `numeric` columns are set flush right. `note` follows."""
+    cells = [list(map(_markdown, row)) for row in rows]
     cells.insert(1, ["---:" if right else "---" for right in numeric])
-    return "".join(f"| {' | '.join(row)} |\n" for row in cells).encode()
+    table = "".join(f"| {' | '.join(row)} |\n" for row in cells)
+    return (table + f"\n{_markdown(note)}\n" * bool(note)).encode()
 
 
-def to_latex(rows: Sequence[Sequence[str]], numeric: Sequence[bool]) -> bytes:
-    """Likewise, as a `tabular` with the rules of the booktabs package."""
-    header, *body = (" & ".join(map(_latex, row)) + r" \\" for row in rows)
-    columns = "".join("r" if right else "l" for right in numeric)
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""]).encode()
+def to_latex(rows: Sequence[Sequence[str]], numeric: Sequence[bool], note: str = "") -> bytes:
+    """Likewise, as a `tabular` with the rules of the booktabs package.
+
+    Columns that would overrun a page go on in another below. Each repeats the columns up to the
+    first one of text, which name the rows.
+    """
+    widths = [_CHARACTER * max(map(len, column)) + _GAP for column in zip(*rows, strict=True)]
+    named = list(range(1 if all(numeric) else list(numeric).index(False) + 1))
+    parts = [named.copy()]
+    for column in range(len(named), len(widths)):
+        if parts[-1] != named and sum(widths[at] for at in (*parts[-1], column)) > _PAGE:
+            parts.append(named.copy())
+        parts[-1].append(column)
+
+    def tabular(part: list[int]) -> str:
+        header, *body = (" & ".join(_latex(row[at]) for at in part) + r" \\" for row in rows)
+        columns = "".join("r" if numeric[at] else "l" for at in part)
+        lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]
+        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+    notes = [rf"{{\footnotesize {_latex(note)}}}" + "\n"] if note else []
+    return "\\par\\medskip\n".join([*map(tabular, parts), *notes]).encode()
+
+
+def _markdown(cell: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", _one_line(cell))
 
 
 def _latex(cell: str) -> str:

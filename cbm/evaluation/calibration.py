@@ -7,10 +7,11 @@ import numpy as np
 from pydantic import Field
 from scipy.special import log_softmax, softmax
 
-from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
+from cbmtune.cbm.evaluation.metrics import METRICS, Answers, Array, Measured
 from cbmtune.datasets.schema import Frozen
 
-_OF_LABELS = ("accuracy", "balanced_accuracy", "macro_f1")
+OF_LABELS = ("accuracy", "balanced_accuracy", "macro_f1")
+"""The metrics that count called labels, and so depend on a threshold."""
 _FLOOR = 1e-12
 _LEAST_SLOPE = 0.01
 """Above 0, so that calibration never reverses or flattens the order of two-class answers."""
@@ -87,11 +88,13 @@ class Calibrator(Frozen):
             return np.asarray(calibrated.argmax(-1))
         return (calibrated[..., 1] >= self.threshold).astype(int)
 
-    def measure(self, metric: str, labels: Array, calibrated: Array) -> Measured:
+    def measure(
+        self, metric: str, labels: Array, calibrated: Array, influence: bool = True
+    ) -> Measured:
         """A metric of probabilities [..., n, C]. One that counts labels takes them as called."""
-        if metric in _OF_LABELS:
+        if metric in OF_LABELS:
             calibrated = np.eye(calibrated.shape[-1])[self.labels(calibrated)]
-        return METRICS[metric](labels, calibrated)
+        return METRICS[metric].measure(Answers(labels, calibrated), influence)
 
 
 def _reaching(aim: Aim, scores: Array, labels: Array) -> float:

@@ -34,10 +34,8 @@ class Prediction:
 
 def continuous_columns(schema: Schema) -> Array:
     """[K] whether each concept column holds a number."""
-    flags = np.zeros(len(schema.columns), bool)
-    for concept, columns in zip(schema.concepts, schema.slices, strict=True):
-        flags[columns] = concept.kind == "continuous"
-    return flags
+    widths = [len(own.values) if own.kind == "categorical" else 1 for own in schema.concepts]
+    return np.array([own.kind == "continuous" for own in schema.concepts], bool).repeat(widths)
 
 
 class Scorer:

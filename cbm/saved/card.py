@@ -68,6 +68,8 @@ class Evidence(Frozen):
     corrected: float | None = None
     """Only the winner of a search that has ended has this and its 95% `interval`."""
     interval: tuple[float, float] | None = None
+    no_score: str = ""
+    """Why the run's data could not support a score, if so."""
     rates: dict[str, float]
     """Sensitivity and specificity at the threshold."""
     log_loss: tuple[float, float]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from cbmtune.tuning.api.interventions import ModelCurves
     from cbmtune.tuning.api.predict import Answer, ConceptAnswer
     from cbmtune.tuning.state.summary import Curves
-    from cbmtune.tuning.stats.bootstrap import Estimate
+    from cbmtune.tuning.stats.intervals import Estimate
 
 
 def describe_answer(answer: "Answer") -> str:
@@ -172,4 +172,6 @@ def _grid(title: str, rows: Mapping[str, Mapping[str, "Estimate"]]) -> str:
 def _estimate(score: "Estimate") -> str:
     if math.isnan(score.value):
         return score_text(score.value)
+    if math.isnan(score.interval[0]):
+        return f"{score_text(score.value)} (too few for an interval)"
     return f"{score_text(score.value)} ({' to '.join(map(score_text, score.interval))})"

@@ -66,7 +66,7 @@ class Comparator:
         self.group_of = np.unique(groups[folds[0]], return_inverse=True)[1]
 
     def variants(self) -> tuple[Comparison, ...]:
-        """Each variant's best among as many first tries as every variant has had.
+        """Each variant's best of its first N trials, where N is the fewest that any variant had.
 
         A grid's points all count, and its named rows take the place of variants.
         """
@@ -120,12 +120,12 @@ class Comparator:
         )
 
     def _samples(self, standing: TrialResult, kind: str) -> Array:
-        """Its fold scores. A lone fold gives a pseudo-value for each group, with the same mean."""
+        """Its fold scores, or for a lone fold a jackknife pseudo-value for each group."""
         epoch, metric = standing.epoch, self.run.spec.metric
         scores = standing.objectives(epoch) if kind == "objective" else standing.scores(metric)
         if len(scores) > 1:
             return scores
         name = f"{kind}.{epoch}"
-        shares = Ledger(self.run.store).arrays(standing.keys[0], name.__eq__)[name]
-        sums = np.bincount(self.group_of, shares) if self.group_of.any() else shares
+        influence = Ledger(self.run.store).arrays(standing.keys[0], name.__eq__)[name]
+        sums = np.bincount(self.group_of, influence)
         return np.asarray(scores[0] + len(sums) * (sums - sums.mean()))

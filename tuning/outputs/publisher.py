@@ -48,13 +48,13 @@ class Publisher:
         self.folds, self.started = self.run.read_folds(), started
         with suppress(UserError):
             self.started -= read_summary(self.run.store).seconds
-        scorer, columns = (
-            Scorer(dataset, self.folds, self.run.pools_concepts),
-            dataset.schema.columns,
-        )
+        scorer = Scorer(dataset, self.folds, self.run.pools_concepts)
+        columns = dataset.schema.columns
         self._pooled, self._unscored = (
             tuple(columns[at] for at in own) for own in (scorer.sparse, scorer.unscored)
         )
+        self._design = design_of(self.run, dataset)
+        self._no_score = why_no_score(self._design)
         self._rows: dict[str, tuple[TrialResult, dict[str, object]]] = {}
 
     def publish(self, state: State, planned: int, nested: Nested | None = None) -> None:
@@ -90,7 +90,8 @@ class Publisher:
             found: dict[str, object] = {"raw": raw, "best": best.settings, "best_id": best.id}
             found["objectives"], found["front"] = front_of(leaderboard)
             ended = state in ("finished", "out of time")
-            if ended or run.folds > 1:  # On a lone fold, they would read the whole ledger.
+            # On a lone fold, comparisons read the whole ledger, and rest on its groups alone.
+            if run.folds > 1 or (ended and not self._no_score):
                 comparator = Comparator(leaderboard, self.folds, self.dataset.groups)
                 found |= {"variants": comparator.variants(), "paper": comparator.paper()}
                 found["tied"] = comparator.tied()
@@ -104,10 +105,9 @@ class Publisher:
         artifacts.tidy(leaderboard)
 
     def _corrected(self) -> dict[str, object]:
-        design = design_of(self.run, self.dataset)
-        if why := why_no_score(design):
-            return {"no_score": why}
-        estimate = corrected(self.leaderboard, design)
+        if self._no_score:
+            return {"no_score": self._no_score}
+        estimate = corrected(self.leaderboard, self._design)
         return {"corrected": estimate.value, "interval": estimate.interval}
 
     def _row(self, standing: TrialResult) -> dict[str, object]:

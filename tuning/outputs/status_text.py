@@ -103,7 +103,8 @@ def _comparisons(results: Results) -> list[str]:
     if (paper := summary.paper) and paper.p is not None:
         lines.append(
             f"With its paper's settings, the winner's variant has {summary.metric} "
-            f"{paper.score:.3f} ({paper.difference:+.3f}, p = {paper.p:.2g})."
+            f"{paper.score:.3f} ({paper.difference:+.3f}, p = {paper.p:.2g}). Selection flatters "
+            "that gap."
         )
     return lines
 

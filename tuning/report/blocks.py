@@ -11,6 +11,8 @@ from cbmtune.cbm.tables import to_csv, to_latex, to_markdown
 from cbmtune.tuning.outputs.text import score_text
 from cbmtune.tuning.report.words import signed_text, value_text
 
+_FLATTERED = "Not corrected for selection: the same folds chose the winner."
+
 
 class Number(NamedTuple):
     """A cell with its text, and its exact parts for CSV by the ending of their column's name."""
@@ -59,6 +61,8 @@ class Table:
     """Further rows wait behind a button."""
     marked: int | None = None
     """The row that stands out."""
+    flattered: bool = False
+    """Whether its scores come from the folds that chose the winner. Its exports then say so."""
 
     @cached_property
     def columns(self) -> list[str]:
@@ -86,11 +90,13 @@ class Table:
                     parts = cell.parts if isinstance(cell, Number) else {"": cell}
                     own |= {name + ending: part for ending, part in parts.items()}
                     columns |= dict.fromkeys(name + ending for ending in parts)
-        texts = [self.columns, *self.texts]
+        texts, note = [self.columns, *self.texts], _FLATTERED * self.flattered
+        if note:
+            exact, columns = [row | {"caveat": note} for row in exact], columns | {"caveat": None}
         return [
             Export("CSV", f"{self.name}.csv", to_csv(exact, list(columns))),
-            Export("Markdown", f"{self.name}.md", to_markdown(texts, self.numeric)),
-            Export("LaTeX", f"{self.name}.tex", to_latex(texts, self.numeric)),
+            Export("Markdown", f"{self.name}.md", to_markdown(texts, self.numeric, note)),
+            Export("LaTeX", f"{self.name}.tex", to_latex(texts, self.numeric, note)),
         ]
 
 

@@ -22,13 +22,38 @@ const template = {
     yaxis: axis,
   },
 };
+const download = { name: "Download as SVG", icon: Plotly.Icons.camera, click: downloadFigure };
 const config = {
   displaylogo: false,
   typesetMath: false,
-  modeBarButtons: [["toImage", "resetScale2d"]],
-  toImageButtonOptions: { format: "svg", filename: "figure" },
+  modeBarButtons: [[download, "resetScale2d"]],
 };
 const plots = [...document.querySelectorAll(".plot")];
+
+// The page writes a figure's title and key around it. A file has to hold them itself.
+function downloadFigure(plot) {
+  const plain = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;");
+  const { data, layout } = JSON.parse(plot.nextElementSibling.textContent);
+  const section = plot.closest("section");
+  const title = plot.dataset.title || section.querySelector("h2")?.textContent || "Scores";
+  const key = JSON.parse(plot.dataset.key).map(([name, color]) => ({
+    x: [null], y: [null], name: plain(name), mode: "markers", marker: { color, size: 10 },
+  }));
+  if (key.length) data.forEach((trace) => (trace.showlegend = false));
+  const labelled = {
+    ...layout,
+    template,
+    title: { text: plain(title) },
+    margin: { t: 50 },
+    legend: { orientation: "v", x: 1.02, y: 1, yanchor: "top" },
+    ...(key.length && { showlegend: true }),
+  };
+  const place = [...section.querySelectorAll(".plot")].indexOf(plot) + 1;
+  const words = plot.dataset.title.toLowerCase().match(/[a-z0-9]+/g) ?? [place];
+  const filename = [section.id, ...words].join("-");
+  const size = { width: Math.max(plot.clientWidth, 560), height: Math.max(plot.clientHeight + 60, 380) };
+  Plotly.downloadImage({ data: [...data, ...key], layout: labelled }, { format: "svg", filename, ...size });
+}
 
 function draw(plot) {
   const { data, layout } = JSON.parse(plot.nextElementSibling.textContent);
@@ -49,4 +74,25 @@ for (const event of ["beforeprint", "afterprint"]) {
     document.body.classList.toggle("printing", event === "beforeprint");
     plots.forEach(draw);
   });
+}
+
+// A click on a heading sorts by its column, and another reverses that. Blanks stay last.
+function sortBy(heading) {
+  const body = heading.closest("table").tBodies[0];
+  const shown = body.querySelectorAll("tr:not(.more)").length;
+  const sign = heading.ariaSort === "ascending" ? -1 : 1;
+  for (const other of heading.parentElement.cells) other.ariaSort = null;
+  heading.ariaSort = sign > 0 ? "ascending" : "descending";
+  const numeric = heading.classList.contains("number");
+  const rows = [...body.rows].map((row) => {
+    const text = row.cells[heading.cellIndex].textContent;
+    const value = numeric ? parseFloat(text.replace("−", "-").replace(/[,<>]/g, "")) : text;
+    return { row, value, blank: numeric ? Number.isNaN(value) : !text };
+  });
+  const compare = numeric ? (a, b) => a - b || 0 : new Intl.Collator("en", { numeric: true }).compare;
+  rows.sort((a, b) => a.blank - b.blank || sign * compare(a.value, b.value));
+  rows.forEach(({ row }, place) => body.appendChild(row).classList.toggle("more", place >= shown));
+}
+for (const button of document.querySelectorAll("th button")) {
+  button.addEventListener("click", () => sortBy(button.parentElement));
 }

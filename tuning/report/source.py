@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow.parquet as pq
 
+from cbmtune.cbm.evaluation.calibration import Calibrator
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Prediction
 from cbmtune.cluster.errors import UserError
@@ -30,6 +31,16 @@ class HeldOut:
     classes: tuple[str, ...]
     labels: list[Array]
     predictions: list[Prediction]
+
+    @cached_property
+    def probabilities(self) -> Array:
+        """[n, C] of all folds together."""
+        return np.concatenate([each.classes for each in self.predictions])
+
+    @cached_property
+    def calibrator(self) -> Calibrator:
+        """The one that `train` gives the winner by default."""
+        return Calibrator.fit(self.probabilities, np.concatenate(self.labels))
 
 
 @dataclass(frozen=True)
@@ -108,10 +119,11 @@ class Source:
         """A finished run's own file has the labels, and so stands in for data that has moved."""
         if not self.summary.best_id:
             return None
-        table = pq.ParquetFile(io.BytesIO(self.run.store.read(PREDICTIONS))).read().to_pydict()
-        classes = tuple(name[2:] for name in table if name.startswith("p_"))
-        labels, folds = np.array([*map(classes.index, table["label"])]), np.array(table["fold"])
-        p, c = (np.array([table[n] for n in table if n.startswith(k)]).T for k in ("p_", "c_"))
+        table = pq.ParquetFile(io.BytesIO(self.run.store.read(PREDICTIONS))).read()
+        names, folds = table.column_names, np.array(table["fold"].to_pylist())
+        classes = tuple(name[2:] for name in names if name.startswith("p_"))
+        labels = np.array([*map(classes.index, table["label"].to_pylist())])
+        p, c = (np.array([table[n] for n in names if n.startswith(k)]).T for k in ("p_", "c_"))
         parts = [folds == fold for fold in range(self.run.folds)]
         predictions = [Prediction(p[part], c[part]) for part in parts]
         return HeldOut(classes, [labels[part] for part in parts], predictions)

@@ -18,8 +18,6 @@ from cbmtune.cbm.evaluation.metrics import METRICS, Array, Metric
 from cbmtune.tuning.stats.design import Design, membership
 from cbmtune.tuning.stats.intervals import Estimate, interval
 
-__all__ = ["Estimate"]
-
 ROUNDS = 1000
 FEWEST_GROUPS = 5
 """With fewer effective groups than this, a sweep gives no corrected or nested score."""

@@ -136,7 +136,7 @@ def test_the_page_and_its_exports_say_what_ran(awkward, tmp_path):
     assert "diverged" in text["failures"] and "wild" in text["failures"]
     assert "flattered by selection" in text["curves"]
     assert "confidence" not in "".join(text.values())
-    for fact in ("54 subjects", "3-fold", "a grid", "minus log loss", "1 failed", "batch = 128"):
+    for fact in ("54 subjects", "3-fold", "a grid", "minus log loss", "1 failed", "batch128"):
         assert fact in text["methods"]
     assert f"torch {summary.versions['torch']}" in text["methods"]
     assert "Pruning" not in text["methods"]

@@ -10,13 +10,18 @@ from cbmtune.cbm.registry import Value
 from cbmtune.tuning.report import plots
 from cbmtune.tuning.report.blocks import NO_WINNER, Block, Figure, Figures, Section, Text
 from cbmtune.tuning.report.source import Source
-from cbmtune.tuning.report.words import metric_name, setting_name, value_text
+from cbmtune.tuning.report.words import listing, metric_name, setting_name, value_text
 from cbmtune.tuning.spec.space import Range
 from cbmtune.tuning.state.leaderboard import TrialResult
 
 _FEWEST = 8
 """Configurations with a setting, below which its importance is not estimated."""
-_FIRST = ("alpha", "beta", "gamma", "lambda")
+_LOSS_WEIGHTS = {
+    "alpha": "α weighs the concept loss against the label loss",
+    "beta": "β weighs coop-CBM's auxiliary label loss",
+    "gamma": "γ weighs the concept orthogonal loss (COL)",
+    "lambda": "λ weighs the part of COL that keeps unlike subjects apart",
+}
 _KEY = "The star is the winner, and hollow points were pruned."
 
 
@@ -97,11 +102,13 @@ def settings(source: Source) -> Section:
 
 
 def _settings(source: Source) -> Iterator[Block]:
-    shares, slices = {}, []
-    for name in dict.fromkeys((*_FIRST, *source.searched.values)):
+    shares, slices, seldom = {}, [], []
+    for name in dict.fromkeys((*_LOSS_WEIGHTS, *source.searched.values)):
         chosen = source.searched.values.get(name, {})
         own = [s for s in source.tried if s.proposal.id in chosen]
         values = [chosen[s.proposal.id] for s in own]
+        if chosen and (len(own) < _FEWEST or len(set(values)) < 2):
+            seldom.append(setting_name(name))
         if len(set(values)) < 2:
             continue
         slices.append(_slice(source, name, own, values))
@@ -112,6 +119,8 @@ def _settings(source: Source) -> Iterator[Block]:
     if not slices:
         yield Text("No setting has been tried at more than one value.", style="note")
         return
+    if meanings := [text for name, text in _LOSS_WEIGHTS.items() if name in source.searched.values]:
+        yield Text(f"{listing(meanings)}.")
     if shares:
         names = sorted(shares, key=lambda name: -shares[name])
         bars = plots.trace(map(shares.get, names), names, type="bar", orientation="h")
@@ -126,8 +135,12 @@ def _settings(source: Source) -> Iterator[Block]:
             "are a rough guide: a short search can miss a real effect. Pruned configurations "
             "count with their score where they stopped.",
         )
-    else:
-        yield Text(f"Importance needs {_FEWEST} configurations with a setting.", style="note")
+    if seldom:
+        yield Text(
+            f"Importance needs {_FEWEST} configurations with a setting, at two values or more. "
+            f"These were tried too seldom to say whether they matter: {listing(seldom)}.",
+            style="note",
+        )
     yield Figures(slices, f"The objective against each setting. {_KEY}", across=3)
 
 

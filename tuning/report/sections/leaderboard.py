@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from cbmtune.cbm.config import VARIANT
+from cbmtune.cbm.evaluation.calibration import OF_LABELS
 from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, SCORES
 from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report import plots
@@ -25,6 +26,11 @@ from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import listing, metric_name, p_text, signed_text
 from cbmtune.tuning.state.leaderboard import TrialResult
 from cbmtune.tuning.state.summary import Comparison
+
+_LIKELIEST = (
+    "Accuracy and F1 take the likeliest class before calibration (of two, a threshold of 0.5), and "
+    "not the threshold of the confusion table."
+)
 
 
 def _cells_mean(source: Source) -> str:
@@ -66,7 +72,8 @@ def _leaderboard(source: Source) -> Iterator[Block]:
     caption += " “Tied” means that a paired test cannot tell it from the winner." * bool(
         summary.tied
     )
-    yield Table("leaderboard", caption, rows, shown=10, marked=0 if source.winner else None)
+    caption += f" {_LIKELIEST}" * (summary.metric in OF_LABELS)
+    yield Table("leaderboard", caption, rows, 10, 0 if source.winner else None, flattered=True)
 
 
 def _scores(standing: TrialResult, names: tuple[str, ...]) -> dict[str, Cell]:
@@ -104,7 +111,7 @@ def _front(source: Source) -> Iterator[Block]:
         {"point": point, "id": s.proposal.id, "model": s.name, **_scores(s, names)}
         for point, s in enumerate(front, 1)
     ]
-    yield Table("pareto-front", _cells_mean(source), rows)
+    yield Table("pareto-front", _cells_mean(source), rows, flattered=True)
     yield Text("To choose a point:", f"{source.command('best')} --point 1")
 
 
@@ -120,8 +127,9 @@ def _comparisons(source: Source) -> Iterator[Block]:
             tries = counted(summary.variants[0].tried, "configuration")
             which += f" among its first {tries}, which may leave out the winner,"
         yield Text(
-            f"{which} is compared with the best of them, on the same subjects. Where a 95% "
-            "interval crosses zero, these data cannot tell the two apart."
+            f"{which} is compared with the first row, on the same subjects. Best means highest in "
+            f"the objective ({objective_text(source)}), so another row may lead in {name} alone. "
+            "Where a 95% interval crosses zero, these data cannot tell the two apart."
         )
         labels = [_label(each) for each in summary.variants]
         data = []
@@ -138,6 +146,7 @@ def _comparisons(source: Source) -> Iterator[Block]:
                 "variant": label,
                 "id": each.id,
                 "tries": each.tried,
+                "objective": score(source.leaderboard.all[each.id].objective),
                 name: score(each.score),
                 **_test(each),
             }
@@ -145,7 +154,7 @@ def _comparisons(source: Source) -> Iterator[Block]:
         ]
         test = "that allows for overlapping folds" if source.run.folds > 1 else "over the groups"
         caption = f"A paired t-test {test}, with p after Holm's correction."
-        yield Table("variants", caption, rows, shown=30)
+        yield Table("variants", caption, rows, shown=30, flattered=True)
     if (paper := summary.paper) and paper.id == summary.best_id:
         yield Text("The winner has its paper's settings: the search found none better.")
     elif paper:
@@ -186,11 +195,12 @@ def _all_metrics(source: Source) -> Iterator[Block]:
         (
             "metrics",
             tuple(name for name in SCORES if name not in corrected),
-            f"Every metric of each {what}'s best configuration, however many it tried.",
+            f"Every metric of each {what}'s best configuration, however many it tried. "
+            + _LIKELIEST,
         ),
         ("intervened-metrics", corrected, "The same with their concepts corrected."),
     ):
         rows = [dict[str, Cell](model=name) | _scores(best[name], names) for name in order]
-        made = Table(table, f"{caption} {_cells_mean(source)}", rows, 30, marked)
+        made = Table(table, f"{caption} {_cells_mean(source)}", rows, 30, marked, flattered=True)
         if len(made.columns) > 1:
             yield made

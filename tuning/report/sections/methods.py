@@ -1,5 +1,6 @@
 """A methods paragraph, from what the run stored and not from what was asked for."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,6 +21,18 @@ _SAMPLERS = {
     "random": "random search",
     "grid": "a grid",
 }
+_MODELS = {
+    "mvcbm": "the multiview CBM (Klimiene et al., 2022)",
+    "coop": "coop-CBM (Sheth and Ebrahimi Kahou, 2023)",
+    "cbm": "the plain CBM",
+    "single-cbm": "a CBM of the first view",
+    "cem": "the concept embedding model (Espinosa Zarlenga et al., 2022)",
+    "cbm-ar": "the autoregressive CBM (Havasi et al., 2022)",
+    "pcbm": "the post-hoc CBM (Yuksekgonul et al., 2022)",
+    "pcbm-h": "the hybrid post-hoc CBM (Yuksekgonul et al., 2022)",
+    "label-free": "the label-free CBM (Oikarinen et al., 2023)",
+    "ssmvcbm": "the semi-supervised multiview CBM (Marcinkevičs et al., 2024)",
+}
 _CLASSES_NAMED = 10
 
 
@@ -28,17 +41,20 @@ def section(source: Source) -> Section:
     paragraph = " ".join(sentence for part in parts for sentence in part(source))
     blocks: list[Block] = [Text(paragraph, style="quote")]
     if source.winner:
-        id_, values = source.winner.proposal.id, source.searched.values
-        searched = {n: d for n, d in source.searched.dimensions.items() if id_ in values[n]}
+        searched, settings = source.searched.dimensions, source.winner.settings
         rows: list[dict[str, Cell]] = [
             {
                 "setting": name,
-                "winner": value,
+                "winner": settings.get(name),
                 "searched": _dimension(searched[name]) if name in searched else "",
             }
-            for name, value in source.winner.settings.items()
+            for name in dict.fromkeys((*settings, *searched))
         ]
-        blocks.append(Table("settings", "The winner's settings.", rows, shown=40))
+        blocks.append(
+            Table(
+                "settings", "The winner's settings, and the ranges of the search.", rows, shown=40
+            )
+        )
     return Section("methods", "Methods", blocks)
 
 
@@ -89,11 +105,21 @@ def _search(source: Source) -> Iterator[str]:
     spec, leaderboard = source.run.spec, source.leaderboard
     tally = listing(f"{n:,} {status}" for status in STATUSES if (n := leaderboard.count(status)))
     references = sum(not s.config.kind.competes for s in source.ranked)
+    roles = Counter(s.proposal.role for s in source.ranked)
+    models = dict.fromkeys(s.config.model for s in source.tried)
+    compared = listing(_MODELS.get(model, model) for model in models)
+    if compared:
+        yield f"We trained concept bottleneck models (Koh et al., 2020): {compared}."
     yield (
-        f"We tried {counted(len(source.ranked), 'configuration')} ({tally or 'none'}) with "
-        f"{_SAMPLERS.get(spec.sampler, spec.sampler)} and seed {spec.seed}, maximising the fold "
-        f"mean of {objective_text(source)}."
+        f"We tried {counted(len(source.ranked), 'configuration')} ({tally or 'none'}) with seed "
+        f"{spec.seed}, maximising the fold mean of {objective_text(source)}."
     )
+    sources = {
+        "paper": "started from the published settings, which may lie outside the search's ranges",
+        "sampled": f"came from {_SAMPLERS.get(spec.sampler, spec.sampler)}",
+    }
+    if told := [f"{roles[role]:,} {words}" for role, words in sources.items() if roles[role]]:
+        yield f"Of these, {', and '.join(told)}."
     if references:
         yield f"That count includes {counted(references, 'reference model')} that could not win."
     if finalists := sum(s.finalist for s in source.ranked):
@@ -102,8 +128,7 @@ def _search(source: Source) -> Iterator[str]:
             "a frozen encoder, and trained the encoder too."
         )
     if searched := source.searched.dimensions:
-        covered = listing(f"{name} ({_dimension(each)})" for name, each in searched.items())
-        yield f"The search covered {covered}."
+        yield f"The search covered {counted(len(searched), 'setting')}, within the table's ranges."
     if leaderboard.count("pruned"):
         yield "Pruning stopped configurations that trailed in their first epochs or folds."
     if source.summary.state != "finished":
@@ -114,7 +139,10 @@ def _result(source: Source) -> Iterator[str]:
     summary, name = source.summary, metric_name(source.summary.metric)
     if not (winner := source.winner):
         return
-    yield f"The selected configuration was {winner.name} ({_pairs(winner.settings)})."
+    encoder = winner.settings.get("encoder")
+    trained = "frozen" if winner.config.finetune == "none" else "fine-tuned"
+    on = f" on a {trained} {encoder} encoder" if encoder else ""
+    yield f"The selected configuration was {winner.name}{on}, with the settings in the table."
     if len(winner.listed) > 1:
         counts = listing(map(str, winner.listed))
         yield f"Its epoch count was chosen among {counts} on the fold mean, the same for all folds."
@@ -122,7 +150,8 @@ def _result(source: Source) -> Iterator[str]:
     yield f"Its fold mean {name}, which selection flatters, was {raw:.3f}."
     if summary.corrected is not None and summary.interval:
         yield (
-            f"After bootstrap bias correction (Tsamardinos et al., 2018; {ROUNDS:,} resamples), "
+            f"After bootstrap bias correction (Tsamardinos et al., 2018; {ROUNDS:,} resamples of "
+            "the groups, with a Wilson-type interval on Student's t), "
             f"{name} was {summary.corrected:.3f} ({_interval(summary.interval)})."
         )
     if summary.no_score:

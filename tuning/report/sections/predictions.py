@@ -24,6 +24,7 @@ from cbmtune.tuning.report.blocks import (
     share,
     spread,
 )
+from cbmtune.tuning.report.sections import confusion
 from cbmtune.tuning.report.source import HeldOut, Source
 
 _GRID = np.linspace(0, 1, 201)
@@ -47,7 +48,7 @@ def roc_and_precision(truth: Array, scores: Array) -> Array:
 def curves(source: Source) -> Section:
     held_out = source.held_out
     blocks = _curves(held_out) if held_out else [source.missing() if source.winner else NO_WINNER]
-    return Section("curves", "ROC, precision-recall and calibration", list(blocks))
+    return Section("curves", "ROC, calibration and confusion", list(blocks))
 
 
 def _curves(held_out: HeldOut) -> Iterator[Block]:
@@ -80,11 +81,15 @@ def _curves(held_out: HeldOut) -> Iterator[Block]:
     figures = [
         _square("ROC", roc, "1 − specificity", "Sensitivity"),
         _square("Precision-recall", precision, "Sensitivity (recall)", "Precision"),
-        _calibration(labels, np.concatenate([each.classes for each in held_out.predictions])),
+        _calibration(labels, held_out.probabilities),
     ]
     yield Text(_FLATTERED)
-    calibration = "Calibration pools the folds: on its diagonal, probabilities mean what they say."
+    calibration = (
+        "The calibration curve pools the folds, before a trained model's own calibration. On its "
+        "diagonal, probabilities mean what they say."
+    )
     yield Figures(figures, f"{what} {calibration}", 3, () if binary else key)
+    yield from confusion.blocks(held_out)
 
 
 def _calibration(labels: Array, probabilities: Array) -> Figure:
@@ -127,7 +132,7 @@ def concepts(source: Source) -> Section:
             )
         blocks = [
             Text(f"How well the winner reads each finding from the images. {_FLATTERED}"),
-            Table("concepts", caption, rows, shown=40),
+            Table("concepts", caption, rows, shown=40, flattered=True),
         ]
     return Section("concepts", "Concepts", blocks)
 
