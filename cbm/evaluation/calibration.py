@@ -1,4 +1,4 @@
-"""From a network's probabilities to calibrated ones and a label, learnt from held-out subjects."""
+"""Calibration of a model's probabilities, and its threshold, fitted to out-of-fold predictions."""
 
 import math
 from typing import Literal
@@ -67,7 +67,7 @@ class Calibrator(Frozen):
 
     @classmethod
     def fit(cls, probabilities: Array, labels: Array, aim: Aim | None = None) -> "Calibrator":
-        """Without an aim, the threshold is the positive class's share.
+        """Without an aim, the threshold is the prevalence of the positive class.
 
         For calibrated probabilities that maximises sensitivity plus specificity, and it varies
         less from sample to sample than the best point of an ROC curve does.
@@ -98,7 +98,7 @@ class Calibrator(Frozen):
 
 
 def _reaching(aim: Aim, scores: Array, labels: Array) -> float:
-    """Midway between the last subject that the aim needs and the next score beyond it."""
+    """The threshold midway between the last score that the aim needs and the next one."""
     sign, own = (1, labels == 0) if aim.rate == "specificity" else (-1, labels == 1)
     needed = max(1, math.ceil(round(aim.value * own.sum(), 6)))
     last = np.sort(sign * scores[own])[needed - 1]

@@ -1,4 +1,4 @@
-"""The oracle impurity score: how much each learnt concept tells about the others, beyond truth."""
+"""The oracle impurity score: what learnt concepts reveal of each other, beyond the true ones."""
 
 import numpy as np
 import torch

@@ -50,7 +50,7 @@ def front_of(leaderboard: Leaderboard) -> tuple[tuple[str, ...], tuple[str, ...]
     """The scores that a run's Pareto front is drawn over, and the ids of those on it."""
     scored = leaderboard.leaders[0].fits[0].scores
     objectives = tuple(name for name in leaderboard.run.spec.aims if name in scored)
-    ranking = [standing for standing in leaderboard.ranked() if standing.ranks]
+    ranking = [result for result in leaderboard.ranked() if result.ranks]
     points = np.array([[sign_of(n) * s.scores(n).mean() for n in objectives] for s in ranking])
     return objectives, tuple(ranking[row].proposal.id for row in pareto_front(points))
 
@@ -71,9 +71,9 @@ class Comparator:
         A grid's points all count, and its named rows take the place of variants.
         """
         tries: defaultdict[str, list[TrialResult]] = defaultdict(list)
-        for standing in sorted(self.leaderboard.all.values(), key=lambda s: s.proposal.number):
-            if standing.status != "running" and not standing.finalist:
-                tries[standing.name].append(standing)
+        for result in sorted(self.leaderboard.all.values(), key=lambda s: s.proposal.number):
+            if result.status != "running" and not result.finalist:
+                tries[result.name].append(result)
         rivals = [len(own) for own in tries.values() if own[0].config.kind.competes]
         budget = None if self.run.spec.sampler == "grid" else min(rivals, default=1)
         bests = {}
@@ -91,13 +91,13 @@ class Comparator:
     def paper(self) -> Comparison | None:
         winner = self.leaderboard.leaders[0]
         paper = self.run.spaces[winner.proposal.row].paper(winner.config.settings())
-        for standing in self.complete:
-            if standing.config == paper:
-                return self._compare(standing, winner, 1)
+        for result in self.complete:
+            if result.config == paper:
+                return self._compare(result, winner, 1)
         return None
 
     def tied(self) -> tuple[str, ...]:
-        winner, *others = (standing for standing in self.complete if standing.ranks)
+        winner, *others = (result for result in self.complete if result.ranks)
         top = self._samples(winner, "objective")
         return tuple(
             other.proposal.id
@@ -105,27 +105,27 @@ class Comparator:
             if paired_test(self._samples(other, "objective") - top, self.overlap).p >= LEVEL
         )
 
-    def _compare(self, standing: TrialResult, against: TrialResult, tried: int) -> Comparison:
-        differences = self._samples(standing, "metric") - self._samples(against, "metric")
-        test = None if standing is against else paired_test(differences, self.overlap)
+    def _compare(self, result: TrialResult, against: TrialResult, tried: int) -> Comparison:
+        differences = self._samples(result, "metric") - self._samples(against, "metric")
+        test = None if result is against else paired_test(differences, self.overlap)
         return Comparison(
-            id=standing.proposal.id,
-            variant=standing.name,
-            reference=not standing.config.kind.competes,
+            id=result.proposal.id,
+            variant=result.name,
+            reference=not result.config.kind.competes,
             tried=tried,
-            score=float(standing.scores(self.run.spec.metric).mean()),
+            score=float(result.scores(self.run.spec.metric).mean()),
             difference=float(differences.mean()),
             interval=test.interval if test else None,
             p=test.p if test else None,
         )
 
-    def _samples(self, standing: TrialResult, kind: str) -> Array:
+    def _samples(self, result: TrialResult, kind: str) -> Array:
         """Its fold scores, or for a lone fold a jackknife pseudo-value for each group."""
-        epoch, metric = standing.epoch, self.run.spec.metric
-        scores = standing.objectives(epoch) if kind == "objective" else standing.scores(metric)
+        epoch, metric = result.epoch, self.run.spec.metric
+        scores = result.objectives(epoch) if kind == "objective" else result.scores(metric)
         if len(scores) > 1:
             return scores
         name = f"{kind}.{epoch}"
-        influence = Ledger(self.run.store).arrays(standing.keys[0], name.__eq__)[name]
+        influence = Ledger(self.run.store).arrays(result.keys[0], name.__eq__)[name]
         sums = np.bincount(self.group_of, influence)
         return np.asarray(scores[0] + len(sums) * (sums - sums.mean()))

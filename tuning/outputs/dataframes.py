@@ -54,12 +54,12 @@ def _scores(leaderboard: Leaderboard) -> pd.DataFrame:
     rows = [
         {"id": id_, "fold": fit.fold, "epoch": epoch, "objective": fit.objective[at]}
         | {
-            "chosen": epoch == standing.epoch,
+            "chosen": epoch == result.epoch,
             "training_loss": dict(enumerate(fit.losses, 1)).get(epoch),
         }
         | {name: values[at] for name, values in fit.scores.items()}
-        for id_, standing in leaderboard.all.items()
-        for fit in standing.fits
+        for id_, result in leaderboard.all.items()
+        for fit in result.fits
         for at, epoch in enumerate(fit.epochs)
     ]
     found = set().union(*rows)

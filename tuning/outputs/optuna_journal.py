@@ -34,8 +34,8 @@ def study_journal(leaderboard: Leaderboard) -> bytes:
         study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
         study.set_user_attr("metric", spec.metric)
         study.set_user_attr("concept_weight", spec.concept_weight)
-        for standing in sorted(leaderboard.all.values(), key=lambda s: s.proposal.number):
-            study.add_trial(_trial(standing, searched, distributions))
+        for result in sorted(leaderboard.all.values(), key=lambda s: s.proposal.number):
+            study.add_trial(_trial(result, searched, distributions))
         return Path(path).read_bytes()
 
 
@@ -48,27 +48,27 @@ def _distribution(dimension: Dimension) -> BaseDistribution:
 
 
 def _trial(
-    standing: TrialResult, searched: Searched, distributions: dict[str, BaseDistribution]
+    result: TrialResult, searched: Searched, distributions: dict[str, BaseDistribution]
 ) -> FrozenTrial:
     """A reference counts as pruned, so that the study's best trial is the run's winner."""
-    id_, scored = standing.proposal.id, standing.fits and not standing.cause
+    id_, scored = result.proposal.id, result.fits and not result.cause
     params = {name: values[id_] for name, values in searched.values.items() if id_ in values}
-    params |= {"row": standing.proposal.row} if "row" in distributions else {}
-    facts: dict[str, object] = {"id": id_, "variant": standing.config.variant}
-    facts |= {"status": standing.status, "reference": not standing.config.kind.competes}
-    facts |= {"folds": len(standing.fits), "settings": standing.settings}
-    if standing.cause:
-        facts["cause"] = standing.cause
+    params |= {"row": result.proposal.row} if "row" in distributions else {}
+    facts: dict[str, object] = {"id": id_, "variant": result.config.variant}
+    facts |= {"status": result.status, "reference": not result.config.kind.competes}
+    facts |= {"folds": len(result.fits), "settings": result.settings}
+    if result.cause:
+        facts["cause"] = result.cause
     elif scored:
-        facts |= {name: float(standing.scores(name).mean()) for name in standing.fits[0].scores}
-    state = _STATES.get(standing.status, TrialState.PRUNED)
+        facts |= {name: float(result.scores(name).mean()) for name in result.fits[0].scores}
+    state = _STATES.get(result.status, TrialState.PRUNED)
     return optuna.trial.create_trial(
-        state=TrialState.COMPLETE if standing.ranks else state,
-        value=standing.objective if state == TrialState.PRUNED else None,
+        state=TrialState.COMPLETE if result.ranks else state,
+        value=result.objective if state == TrialState.PRUNED else None,
         params=params,
         distributions={name: distributions[name] for name in params},
         user_attrs=facts,
         intermediate_values={
-            epoch: float(standing.objectives(epoch).mean()) for epoch in standing.scored if scored
+            epoch: float(result.objectives(epoch).mean()) for epoch in result.scored if scored
         },
     )

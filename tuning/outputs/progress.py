@@ -23,8 +23,8 @@ class Update(Protocol):
 def progress(unit: str, deadline: float = math.inf, even: bool = True) -> Iterator[Update]:
     """Gives a function to call with how much is done, of how much, and a remark.
 
-    The work ends by `deadline`, on the monotonic clock. Unless its units are `even`, its pace says
-    nothing of the time left.
+    The work ends by `deadline`, on the monotonic clock. The time left is estimated from the
+    pace so far only if all units take equally long, which `even` says.
     """
     started = printed = time.monotonic()
     head_start: float | None = None

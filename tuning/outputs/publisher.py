@@ -1,4 +1,4 @@
-"""Writing the files that people read. All of them derive from the ledger."""
+"""Writing a run's leaderboard, summary, best settings and predictions, all from its ledger."""
 
 import io
 import time
@@ -61,8 +61,8 @@ class Publisher:
         """Bring the run's files up to date. The corrected score waits for the search to end."""
         leaderboard, run, store = self.leaderboard, self.run, self.run.store
         rows = [
-            self._row(standing) | ({"rank": rank} if standing.ranks else {})
-            for rank, standing in enumerate(leaderboard.ranked(), 1)
+            self._row(result) | ({"rank": rank} if result.ranks else {})
+            for rank, result in enumerate(leaderboard.ranked(), 1)
         ]
         store.write(LEADERBOARD, to_csv(rows, _COLUMNS))
         summary = Summary(
@@ -98,7 +98,7 @@ class Publisher:
             if ended:
                 store.write(PREDICTIONS, self._predictions(winner))
                 found |= self._corrected()
-            else:  # It would be those of an earlier winner.
+            else:  # The stored predictions may be those of an earlier winner.
                 store.delete(PREDICTIONS)
             summary = summary.model_copy(update=found)
         store.write(SUMMARY, summary.model_dump_json(indent=2).encode())
@@ -110,25 +110,25 @@ class Publisher:
         estimate = corrected(self.leaderboard, self._design)
         return {"corrected": estimate.value, "interval": estimate.interval}
 
-    def _row(self, standing: TrialResult) -> dict[str, object]:
-        known, row = self._rows.get(standing.proposal.id, (None, {}))
-        if known is standing:
+    def _row(self, result: TrialResult) -> dict[str, object]:
+        known, row = self._rows.get(result.proposal.id, (None, {}))
+        if known is result:
             return row
-        row = {"id": standing.proposal.id, "number": standing.proposal.number}
-        row |= {"status": standing.status, "folds": len(standing.fits), "cause": standing.cause}
+        row = {"id": result.proposal.id, "number": result.proposal.number}
+        row |= {"status": result.status, "folds": len(result.fits), "cause": result.cause}
         row |= {
-            "row": standing.proposal.row,
-            "variant": standing.config.variant,
-            **standing.settings,
+            "row": result.proposal.row,
+            "variant": result.config.variant,
+            **result.settings,
         }
-        if standing.fits and not standing.cause:
-            row["objective"] = standing.objective
-            row["seconds"] = round(sum(fit.seconds for fit in standing.fits), 2)
-            for name in standing.fits[0].scores:
-                scores = standing.scores(name)
+        if result.fits and not result.cause:
+            row["objective"] = result.objective
+            row["seconds"] = round(sum(fit.seconds for fit in result.fits), 2)
+            for name in result.fits[0].scores:
+                scores = result.scores(name)
                 row[name] = float(scores.mean())
                 row[f"{name}_sd"] = float(scores.std(ddof=1)) if len(scores) > 1 else ""
-        self._rows[standing.proposal.id] = standing, row
+        self._rows[result.proposal.id] = result, row
         return row
 
     def _predictions(self, winner: TrialResult) -> bytes:

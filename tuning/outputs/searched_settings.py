@@ -17,12 +17,12 @@ class Searched:
     def __init__(self, leaderboard: Leaderboard) -> None:
         values: defaultdict[str, dict[str, Value]] = defaultdict(dict)
         found: defaultdict[str, dict[Dimension, None]] = defaultdict(dict)
-        for id_, standing in leaderboard.all.items():
-            if standing.proposal.is_followup:  # Its settings were inherited.
+        for id_, result in leaderboard.all.items():
+            if result.proposal.is_followup:  # Its settings were inherited.
                 continue
             space, settings = (
-                leaderboard.run.spaces[standing.proposal.row],
-                standing.config.settings(),
+                leaderboard.run.spaces[result.proposal.row],
+                result.config.settings(),
             )
             for name, value in settings.items():
                 dimension = space.dimension(name, settings)

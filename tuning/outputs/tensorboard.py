@@ -63,33 +63,31 @@ def _settings(run: Run) -> tuple[list[str], list[str]]:
     return shown, [name for name in SETTINGS if name in named]
 
 
-def write_board(run: Store, standing: TrialResult) -> None:
+def write_board(run: Store, result: TrialResult) -> None:
     """Write a configuration that has ended. Only a complete one has the `best/` scores."""
     from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-    proposal, config = standing.proposal, standing.config
-    status = (
-        "reference" if standing.status == "complete" and not standing.ranks else standing.status
-    )
-    settings = standing.settings | {"status": status, "variant": config.variant}
+    proposal, config = result.proposal, result.config
+    status = "reference" if result.status == "complete" and not result.ranks else result.status
+    settings = result.settings | {"status": status, "variant": config.variant}
     settings |= {"row": proposal.row} if proposal.row else {}
     scalars = (
         (epoch, {"value": [{"tag": tag, "simple_value": value} for tag, value in values.items()]})
-        for epoch, values in _curves(standing)
+        for epoch, values in _curves(result)
     )
     folder = f"tensorboard/{proposal.number:04}-{config.variant}-{proposal.id}"
     _write(run, folder, [(0, hparams_pb(settings, trial_id=proposal.id)), *scalars])
 
 
-def _curves(standing: TrialResult) -> Iterator[tuple[int, dict[str, float]]]:
-    fits = () if standing.cause else standing.fits
+def _curves(result: TrialResult) -> Iterator[tuple[int, dict[str, float]]]:
+    fits = () if result.cause else result.fits
     for epoch, losses in enumerate(zip(*(fit.losses for fit in fits), strict=False), 1):
         yield epoch, {"training/loss": float(np.mean(losses))}
-    for epoch in standing.scored if fits else ():
-        means = {name: standing.scores(name, epoch).mean() for name in fits[0].scores}
-        means["objective"] = standing.objectives(epoch).mean()
+    for epoch in result.scored if fits else ():
+        means = {name: result.scores(name, epoch).mean() for name in fits[0].scores}
+        means["objective"] = result.objectives(epoch).mean()
         yield epoch, {f"{_CURVES}/{name}": mean for name, mean in means.items()}
-        if standing.status == "complete" and epoch == standing.epoch:
+        if result.status == "complete" and epoch == result.epoch:
             yield epoch, {f"best/{name}": mean for name, mean in means.items()}
 
 

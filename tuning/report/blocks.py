@@ -1,4 +1,4 @@
-"""What a section is made of. All text in these is plain, and is escaped where it is written."""
+"""The tables, figures and text that make up a section. Their text is escaped when it is written."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,45 +1,39 @@
 """The sections in their order, and the page that holds them with everything that it needs."""
 
 import base64
-from importlib.resources import files
 from pathlib import PurePosixPath
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
 
 from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report.blocks import Section
 from cbmtune.tuning.report.sections import (
     compute,
+    concepts,
     effects,
+    failures,
     headline,
     history,
+    importance,
     interventions,
     leaderboard,
     learning_curves,
     methods,
-    predictions,
+    roc,
+    variants,
 )
 from cbmtune.tuning.report.source import Source
 
 _SECTIONS = (
-    headline.section,
-    leaderboard.leaderboard,
-    leaderboard.variants,
-    history.history,
-    history.settings,
-    learning_curves.section,
-    predictions.curves,
-    predictions.concepts,
-    effects.section,
-    interventions.section,
-    compute.failures,
-    compute.compute,
-    methods.section,
+    *(headline, leaderboard, variants, history, importance, learning_curves, roc, concepts),
+    *(effects, interventions, failures, compute, methods),
 )
+"""To add one, write a module in `sections/` with a function `section`, and list it here."""
 
 
 def sections_of(source: Source) -> list[Section]:
-    return [section(source) for section in _SECTIONS]
+    return [module.section(source) for module in _SECTIONS]
 
 
 def render(source: Source, sections: list[Section]) -> bytes:
@@ -59,6 +53,6 @@ def render(source: Source, sections: list[Section]) -> bytes:
         summary=source.summary,
         ended=len(leaderboard.all) - len(leaderboard.open),
         sections=sections,
-        plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8"),
+        plotly=get_plotlyjs(),
     )
     return page.encode(errors="replace")

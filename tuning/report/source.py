@@ -1,4 +1,4 @@
-"""All that a report is made from."""
+"""The inputs of a report: a run's leaderboard and summary, and its data if that can be read."""
 
 import io
 import shlex
@@ -84,7 +84,7 @@ class Source:
     def tried(self) -> list[TrialResult]:
         """The concept models that have ended with a score, in the order of their proposal."""
         ended = (s for s in self.ranked if s.ranks or s.status == "pruned")
-        return sorted(ended, key=lambda standing: standing.proposal.number)
+        return sorted(ended, key=lambda result: result.proposal.number)
 
     @cached_property
     def searched(self) -> Searched:

@@ -21,8 +21,8 @@ import cbmtune
 from cbmtune.cbm.tables import csv_text, to_csv, to_latex, to_markdown
 from cbmtune.tuning.outputs.tensorboard import write_columns
 from cbmtune.tuning.report.sections.compute import epochs_spent
-from cbmtune.tuning.report.sections.history import importance
-from cbmtune.tuning.report.sections.predictions import roc_and_precision
+from cbmtune.tuning.report.sections.importance import importance
+from cbmtune.tuning.report.sections.roc import roc_and_precision
 from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 

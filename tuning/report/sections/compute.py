@@ -1,4 +1,4 @@
-"""What failed, and the compute that was spent and saved."""
+"""The compute that was spent and saved."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,32 +10,17 @@ from cbmtune.tuning.report.words import duration
 from cbmtune.tuning.state.leaderboard import Leaderboard
 
 
-def failures(source: Source) -> Section:
-    failed = [s for s in source.ranked if s.cause]
-    if not failed:
-        return Section("failures", "Failures", [Text("No configuration has failed.")])
-    rows: list[dict[str, Cell]] = [
-        {"id": s.proposal.id, "model": s.name, "cause": s.cause} for s in failed
-    ]
-    told = Text(
-        f"{len(failed):,} of {counted(len(source.ranked), 'configuration')} failed. One failed "
-        "fold fails its configuration, so that none is scored on its easy folds alone."
-    )
-    caption = "Resuming the sweep tries an error again, but not a divergence."
-    return Section("failures", "Failures", [told, Table("failures", caption, rows)])
-
-
 def epochs_spent(leaderboard: Leaderboard) -> dict[str, int]:
     """Where the epochs went that each scored configuration would take if it were trained alone."""
     epochs: defaultdict[str, int] = defaultdict(int)
     stages: dict[str, int] = {}
-    for standing in leaderboard.all.values():
-        if standing.status in ("complete", "pruned") and not standing.config.kind.solver:
-            run = sum(len(fit.losses) for fit in standing.fits)
+    for result in leaderboard.all.values():
+        if result.status in ("complete", "pruned") and not result.config.kind.solver:
+            run = sum(len(fit.losses) for fit in result.fits)
             epochs["trained"] += run
-            epochs["pruning"] += len(standing.keys) * standing.listed[-1] - run
-            for key in standing.concept_keys:
-                own, ran = standing.config.concept_epochs, key in leaderboard.fits
+            epochs["pruning"] += len(result.keys) * result.listed[-1] - run
+            for key in result.concept_keys:
+                own, ran = result.config.concept_epochs, key in leaderboard.fits
                 epochs["sharing" if ran else "pruning"] += own
                 stages[key] = len(leaderboard.fits[key].losses) if ran else 0
     shared = sum(stages.values())
@@ -46,7 +31,7 @@ def epochs_spent(leaderboard: Leaderboard) -> dict[str, int]:
     }
 
 
-def compute(source: Source) -> Section:
+def section(source: Source) -> Section:
     return Section("compute", "Compute spent and saved", list(_compute(source)))
 
 

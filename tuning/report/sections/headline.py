@@ -1,4 +1,4 @@
-"""The opening: the answer in plain words."""
+"""The report's opening: the corrected score and what it means, in plain words."""
 
 import math
 from collections.abc import Iterator
