@@ -80,6 +80,9 @@ def _score(card: Card) -> Iterator[str]:
             f"**{found.metric} {found.corrected:.3f}** (95% interval {low:.3f} to {high:.3f}), "
             "corrected for the choice of the winner."
         )
+    elif found.no_score:
+        yield f"{found.no_score} Measure the model on new subjects with `cbm-tune evaluate`."
+        return
     else:
         yield "It has no corrected score: only the winner of a search that has ended has one."
     mean = "undefined" if found.raw is None else f"{found.raw:.3f}"

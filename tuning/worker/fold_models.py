@@ -112,6 +112,7 @@ class CrossValidatedModel:
             raw=None if np.isnan(mean) else float(mean),
             corrected=summary.corrected if won else None,
             interval=summary.interval if won else None,
+            no_score=summary.no_score,
             rates={name: float(own.mean()) for name, own in rates.items()},
             log_loss=(before, after),
         )

@@ -1,5 +1,6 @@
 """Intervention curves: the score as concepts are corrected one by one, in several orders."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,8 @@ from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.state.summary import Curve, Curves, FiledCurves
 from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 
-_RANDOM_ORDERS = 10
+_RANDOM_ORDERS, _ENOUGH_ORDERS = 10, 6000
+"""Each subject gets a random order of its own, so many subjects need fewer orders each."""
 Mix = tuple[float, float, float]
 """The weights of CUS, CWS and SCS in the combined order."""
 
@@ -72,7 +74,8 @@ def _curve(
     """The curve of one policy. Without a `mix` it is the mean of several random orders."""
     schema, random = dataset.schema, np.random.default_rng(0)
     supplied = policy.supervise(dataset.concepts, schema, error, random)
-    rounds, scores, counts = _RANDOM_ORDERS if mix is None else 1, [], []
+    needed = math.ceil(_ENOUGH_ORDERS / sum(len(subjects) for _, subjects in folds))
+    rounds, scores, counts = min(_RANDOM_ORDERS, needed) if mix is None else 1, [], []
     for bottleneck, subjects in list(folds) * rounds:
         labels, priority = (
             dataset.labels[subjects],
@@ -82,7 +85,7 @@ def _curve(
             sure = None if dataset.certainties is None else dataset.certainties[subjects]
             priority = policy.priorities(bottleneck, mix, sure) + 1e-9 * priority
         answers = np.stack(list(policy.intervene(bottleneck, supplied[subjects], priority)))
-        scores.append(bottleneck.decision.measure(metric, labels, answers).value)
+        scores.append(bottleneck.decision.measure(metric, labels, answers, influence=False).value)
         right = bottleneck.decision.labels(answers) == labels
         changes = np.stack([right & ~right[0], ~right & right[0], right == right[0]])
         counts.append(changes @ np.eye(len(schema.classes))[labels] / rounds)

@@ -31,6 +31,9 @@ def test_the_confusion_table_is_at_the_threshold_of_the_trained_model(run, tmp_p
     rates = [card.evidence.rates[name] for name in ("specificity", "sensitivity")]
     assert [float(row["share right"]) for row in rows] == pytest.approx(rates)
     assert f"probability of {card.decision.threshold:.3f} up" in page
+    changes = csv.DictReader(io.StringIO((tmp_path / "tables/interventions.csv").read_text()))
+    wrong = [24 * (1 - rate) for rate in rates]
+    assert [float(row["wrong before"]) for row in changes] == pytest.approx(wrong)
     for ending in ("csv", "md", "tex"):
         assert "Not corrected" in (tmp_path / f"tables/leaderboard.{ending}").read_text()
     assert "1 started from the published settings" in page and "2 came from Optuna" in page

@@ -19,7 +19,8 @@ from cbmtune.tuning.report.blocks import (
     Table,
     Text,
 )
-from cbmtune.tuning.report.source import Source
+from cbmtune.tuning.report.sections.confusion import confusion, rule_text
+from cbmtune.tuning.report.source import HeldOut, Source
 from cbmtune.tuning.report.words import metric_name
 from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.summary import INTERVENTIONS, Curves, FiledCurves
@@ -72,7 +73,7 @@ def _blocks(source: Source) -> Iterator[Block]:
     if not source.winner:
         yield NO_WINNER
     elif curves := read_curves(source):
-        yield from _drawn(curves)
+        yield from _drawn(curves, source.held_out)
     elif not source.dataset:
         yield source.missing()
     else:
@@ -80,7 +81,7 @@ def _blocks(source: Source) -> Iterator[Block]:
         yield Text(why, source.command("report"), "note")
 
 
-def _drawn(curves: Curves) -> Iterator[Block]:
+def _drawn(curves: Curves, held_out: HeldOut | None) -> Iterator[Block]:
     yield Text(
         "A person can correct the findings, and the model then answers again. Here the recorded "
         "values play that person. The curves use the winner's out-of-fold predictions, so they "
@@ -95,14 +96,17 @@ def _drawn(curves: Curves) -> Iterator[Block]:
     across = plots.axis("Concepts corrected", dtick=1 if curves.steps[-1] <= 12 else None)
     layout = {"xaxis": across, "yaxis": plots.axis(metric_name(curves.metric))}
     yield Figures([Figure("", data, layout, 340)], "The fold mean, for each order of correction.")
-    last = curves.orders["combined"]
-    kinds = {"now right": last.corrected, "now wrong": last.spoiled, "unchanged": last.unchanged}
-    rows: list[dict[str, Cell]] = [
-        {"class": name}
-        | {
-            kind: Number(f"{own[name][-1]:,.0f}", {"": own[name][-1]})
-            for kind, own in kinds.items()
-        }
-        for name in last.corrected
-    ]
-    yield Table("interventions", "Out-of-fold answers once every concept is corrected.", rows)
+    last, rows = curves.orders["combined"], []
+    answers = confusion(held_out) if held_out else None
+    for at, name in enumerate(last.corrected):
+        mended, spoiled = last.corrected[name][-1], last.spoiled[name][-1]
+        counts = {"turned right": mended, "turned wrong": spoiled}
+        counts["unchanged"] = last.unchanged[name][-1]
+        if answers is not None:
+            wrong = float(answers[at].sum() - answers[at, at])
+            counts = {"wrong before": wrong, **counts, "wrong after": wrong - mended + spoiled}
+        cells: dict[str, Cell] = {k: Number(f"{n:,.0f}", {"": n}) for k, n in counts.items()}
+        rows.append({"class": name, **cells})
+    caption = "How out-of-fold answers change once every concept is corrected."
+    caption += f" {rule_text(held_out)}" if held_out else ""
+    yield Table("interventions", caption, rows, flattered=True)
