@@ -3,6 +3,7 @@
 Two images are copies if their signatures are far closer to each other than either is to the images
 of further subjects (Lowe's ratio test). Whatever all images share, such as a vignette, cancels out
 of every distance. And where a data set's images are all much alike, copies must be closer still.
+Two images that each have a noise of their own are never copies.
 
 Neighbours are sought in the leaves of a forest of random projection trees. All the arithmetic
 on signatures is exact, so every machine finds the same pairs.
@@ -13,7 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from cbmtune.datasets.images.signature import UNIT, Signatures
+from cbmtune.datasets.images.signature import CODE, UNIT, Signatures, differ_in_grain
 
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -44,7 +45,7 @@ def near_pairs(signatures: Signatures, subjects: Indices) -> Indices:
 
 
 def _search(signatures: Signatures, subjects: Indices) -> Indices:
-    codes, count = signatures[:, 1:], len(np.unique(subjects))
+    codes, count = signatures[:, CODE], len(np.unique(subjects))
     lengths = np.sqrt(np.einsum("ij,ij->i", codes, codes, dtype=float)).clip(1)
     # Resampling and compression move a small image's signature further than a large one's.
     noise = np.maximum(_NOISE, _NOISE_OF_ONE_PIXEL / signatures[:, 0])
@@ -71,7 +72,8 @@ def _search(signatures: Signatures, subjects: Indices) -> Indices:
     )
     # Among icons, different images are often as close as copies are.
     allowed[np.maximum(signatures[one, 0], signatures[other, 0]) < _ICON] /= 2
-    return np.unique(np.sort(np.column_stack([one, other])[distance < allowed]), axis=0)
+    pairs = np.unique(np.sort(np.column_stack([one, other])[distance < allowed]), axis=0)
+    return np.asarray(pairs[~differ_in_grain(*signatures[pairs.T])])
 
 
 def _limits(distances: Floats, lengths: Floats, ranks: tuple[int, int]) -> Floats:

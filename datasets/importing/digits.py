@@ -20,7 +20,7 @@ from cbmtune.datasets.importing.cohort import Cohort, Source, Subject
 from cbmtune.datasets.importing.writer import Options, write_dataset
 from cbmtune.datasets.schema import Concept, Schema
 
-_EDITION = 4
+_EDITION = 5
 _SUBJECTS = 600
 _PAIRS = ((0, 6), (1, 7), (2, 3), (4, 9), (5, 8))
 _MISSING_SHARE = 0.03

@@ -72,6 +72,16 @@ def test_an_image_saved_many_times_is_one_group_but_a_common_shape_is_none(study
     assert len(set(imported(study, list(map(one_disc, range(30)))).groups)) == 30
 
 
+def test_nearly_equal_shapes_are_told_apart_by_their_noise(study):
+    def lesion(seed):
+        y, x = np.mgrid[-1:1:128j, -1:1:128j]
+        skin = 180 - 80 * (np.hypot(x, y) < 0.2 + seed // 2 / 15)
+        noise = np.random.default_rng(seed).normal(0, 4, x.shape)
+        return Image.fromarray(((skin + noise) * (np.hypot(x, y) < 0.95)).astype(np.uint8))
+
+    assert len(set(imported(study, list(map(lesion, range(12)))).groups)) == 12
+
+
 def test_a_few_images_from_another_scanner_stay_apart(study):
     images = [*map(tissue, range(30)), *map(screen, range(100, 103))]
     assert len(set(imported(study, images).groups)) == 33
