@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset, open_dataset
-from cbmtune.datasets.groups import USUAL_FOLDS as USUAL_FOLDS
 from cbmtune.datasets.groups import classes_by_group, rarest_class, straddling
 
 # StratifiedGroupKFold spends a fraction of a millisecond on each group and fold. Beyond this many

@@ -15,7 +15,8 @@ from cbmtune.cbm.precision import Precision, cpu_precision
 from cbmtune.cbm.registry import model_kind
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.datasets.folds import USUAL_FOLDS, Folds, given_validation, validation_sets
+from cbmtune.datasets.folds import Folds, given_validation, validation_sets
+from cbmtune.datasets.groups import USUAL_FOLDS
 from cbmtune.tuning.search.grid_sampler import named_points
 from cbmtune.tuning.spec.defaults import Defaults, defaults_for
 from cbmtune.tuning.spec.sweep_spec import Spec

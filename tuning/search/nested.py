@@ -10,7 +10,8 @@ from cbmtune.cbm.config import Config
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import Dataset
-from cbmtune.datasets.folds import USUAL_FOLDS, Folds
+from cbmtune.datasets.folds import Folds
+from cbmtune.datasets.groups import USUAL_FOLDS
 from cbmtune.tuning.outputs.corrected_scores import nested
 from cbmtune.tuning.search.scheduler import Search
 from cbmtune.tuning.search.tasks import Outcome, Task
