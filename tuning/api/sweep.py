@@ -10,6 +10,7 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.lease import lease
 from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.cluster.storage.uris import open_store
+from cbmtune.datasets.readers import in_use
 from cbmtune.tuning.api.monitor import announce, watch
 from cbmtune.tuning.api.prefetch import warm_cache
 from cbmtune.tuning.api.preflight import check
@@ -38,7 +39,7 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
     if checked and not store.exists(FOLDS) and _holds_others(store.list()):
         raise UserError(f"out is {store.uri}, which holds other files. Choose a new folder.")
 
-    with lease(store) as held, ExitStack() as stack:
+    with lease(store) as held, in_use(dataset.uri), ExitStack() as stack:
         hardware = None
         if checked and not store.exists(RUN):
             stack.enter_context(warm_cache(checked))
