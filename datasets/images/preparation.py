@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +15,7 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.images import decoding, first_decoder
 from cbmtune.datasets.images.frames import File, Frame
 from cbmtune.datasets.images.signature import Signatures, signature
-from cbmtune.datasets.images.steps import Box
-from cbmtune.datasets.images.steps import Preparation as Preparation
+from cbmtune.datasets.images.steps import Box, Preparation
 
 _PATCH_CANVAS = 224
 _PATCH_SIDE = 60
@@ -90,9 +90,22 @@ def framed_views(
 
 
 def pair_masks(paths: Sequence[Path], masks: Sequence[Path]) -> list[Sequence[Path]]:
-    """The masks of each image: all of them for a lone image, and otherwise one each, in order."""
+    """The masks of each image: those named after it, or failing that one each, in order."""
     if len(paths) == 1 or not masks:
         return [masks for _ in paths]
+    stems = [Path(Path(path).name.removesuffix(".gz")).stem.casefold() for path in paths]
+
+    def named_in(name: str) -> list[str]:
+        return [stem for stem in stems if re.search(rf"(?<!\d){re.escape(stem)}(?!\d)", name)]
+
+    owners = [max(named_in(Path(mask).name.casefold()), key=len, default=None) for mask in masks]
+    if len(set(stems)) == len(stems) and set(owners) == set(stems):
+        return [
+            [mask for mask, own in zip(masks, owners, strict=True) if own == stem] for stem in stems
+        ]
+    if None not in owners and all(len(named_in(stem)) == 1 for stem in stems):
+        bare = next(path for path, stem in zip(paths, stems, strict=True) if stem not in owners)
+        raise UserError(f"{bare} has no mask named after it, as the others do. Give it one.")
     if len(masks) != len(paths):
         raise UserError(
             f"{paths[0]} is one of {len(paths)} images with {len(masks)} masks between them. "

@@ -3,6 +3,7 @@ import pytest
 from PIL import Image, ImageFilter
 
 from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.images.preparation import pair_masks
 
 
 def pages(study, name, frames):
@@ -54,3 +55,12 @@ def test_a_soft_edge_is_an_outline_but_a_picture_is_not(study):
     assert 32**2 < with_masks(study, [picture], [soft], cut=False).masks(64)[0].sum() < 40**2
     with pytest.raises(UserError, match="mask: a picture, and not a mask"):
         with_masks(study, [picture], [picture])
+
+
+def test_masks_go_with_the_image_that_they_are_named_after():
+    images = ["7_side.png", "7_1.png", "7_10.png"]
+    masks = ["7_1_a.png", "7_1_b.png", "7_10_a.png", "7_side_a.png"]
+    assert pair_masks(images, masks) == [masks[3:], masks[:2], masks[2:3]]
+    assert pair_masks(images[:2], ["x.png", "y.png"]) == [["x.png"], ["y.png"]]
+    with pytest.raises(UserError, match=r"7_side\.png has no mask"):
+        pair_masks(images[:2], masks[:2])
