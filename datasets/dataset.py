@@ -73,17 +73,30 @@ class Dataset:
             _stored_rows=self._stored_rows[views],
         )
 
-    def pixels(self, size: int, zoom: float = 1.0, silhouette: bool = False) -> NDArray[np.uint8]:
-        """Every view, as a read-only memory map [V, size, size, 3 or 4]: see `framed`."""
-        return self._cached(
-            f"views {zoom:g} {silhouette}", size, self._framer(size, zoom, silhouette)
-        )
+    def pixels(
+        self,
+        size: int,
+        zoom: float = 1.0,
+        silhouette: bool = False,
+        on_chunk: Callable[[int], None] = lambda _: None,
+    ) -> NDArray[np.uint8]:
+        """Every view, as a read-only memory map [V, size, size, 3 or 4]: see `framed`.
+
+        `on_chunk` is told the first view of each run that has to be decoded.
+        """
+        decode = self.decoder(size, zoom, silhouette)
+
+        def fill(start: int, stop: int) -> NDArray[np.uint8]:
+            on_chunk(start)
+            return decode(start, stop)
+
+        return self._cached(f"views {zoom:g} {silhouette}", size, fill)
 
     def subject_pixels(
         self, size: int, zoom: float, silhouette: bool
     ) -> Iterator[NDArray[np.uint8]]:
         """Each subject's rows of `pixels`, for a single pass. They take no room in the cache."""
-        return self._by_subject(self._framer(size, zoom, silhouette), size)
+        return self._by_subject(self.decoder(size, zoom, silhouette), size)
 
     def subject_masks(self, size: int) -> Iterator[NDArray[np.bool_]]:
         """Each subject's rows of `masks`, likewise."""
@@ -115,7 +128,8 @@ class Dataset:
         key = f"signatures {digest(shards, self._stored_rows.tolist())}"
         return without_blanks(np.array(cached_rows(key, len(self.view_hashes), fill, 1024)))
 
-    def _framer(self, size: int, zoom: float, silhouette: bool) -> Fill:
+    def decoder(self, size: int, zoom: float, silhouette: bool) -> Fill:
+        """A function that gives `pixels(...)[start:stop]` without caching them."""
         reader, masks = _Reader(self, "views"), self._mask_reader() if silhouette else None
 
         def fill(start: int, stop: int) -> NDArray[np.uint8]:

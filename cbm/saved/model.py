@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from cbmtune.cbm.devices import default_device, send
 from cbmtune.cbm.encoders.encoder import Encoder, Encoders
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
@@ -21,9 +22,8 @@ from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.plugins import require_consent
 from cbmtune.cbm.saved.card import FORMAT, Card
 from cbmtune.cbm.saved.card_text import markdown
-from cbmtune.cbm.training.features import FeatureLoader, Views, send
 from cbmtune.cbm.training.inference import Logits, infer
-from cbmtune.cbm.training.stack import default_device
+from cbmtune.cbm.training.loader import FeatureLoader, Views
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage.uris import Store, open_store

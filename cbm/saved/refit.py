@@ -9,6 +9,7 @@ import torch
 
 from cbmtune import __version__
 from cbmtune.cbm.config import Config
+from cbmtune.cbm.devices import default_device
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.interventions.bottleneck import Bottleneck, Ensemble, Scale
 from cbmtune.cbm.interventions.effects import list_effects
@@ -19,8 +20,8 @@ from cbmtune.cbm.saved.card import Card, TrainingData
 from cbmtune.cbm.saved.model import Model, Weights, frozen_state, short_hashes
 from cbmtune.cbm.stages import restore, start_stage, target_inputs
 from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.features import FeatureCache
-from cbmtune.cbm.training.stack import Stack, default_device
+from cbmtune.cbm.training.features import FeatureCache, OnProgress
+from cbmtune.cbm.training.stack import Stack
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.copies import signatures
 from cbmtune.datasets.dataset import Dataset
@@ -33,10 +34,12 @@ def refit(
     seed: int,
     on_epoch: Callable[[], object] = lambda: None,
     precision: Precision | None = None,
+    on_progress: OnProgress = lambda *_: None,
 ) -> Model:
     """Train on every subject, in `precision` or else in the one that is quickest here."""
     device = default_device()
     inputs = FeatureCache(dataset, precision or native_precision(device.type == "cuda"), device)
+    inputs.on_progress = on_progress
     # Training seeds torch's global generators, which are the caller's.
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         return assemble(

@@ -3,22 +3,20 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from zipfile import BadZipFile
 
 import numpy as np
 import torch
 
 from cbmtune.cbm.config import ENGINE, Config, digest
-from cbmtune.cbm.devices import send as send
+from cbmtune.cbm.devices import send
 from cbmtune.cbm.encoders.encoder import Encoder, Encoders
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.precision import Precision
-from cbmtune.cbm.training.loader import FeatureLoader as FeatureLoader
-from cbmtune.cbm.training.loader import Views as Views
-from cbmtune.cbm.training.loader import mean_of_views as mean_of_views
+from cbmtune.cbm.training.loader import FeatureLoader, mean_of_views
 from cbmtune.cluster.storage.store import Store
 from cbmtune.datasets.cache import cached_rows
 from cbmtune.datasets.dataset import Dataset
@@ -59,6 +57,13 @@ class FeatureCache:
         pooled = config.finetune == "none" and config.fusion == "mean" and not config.kind.per_view
         return self._feed(config.encoder_config(), pretrained, pooled).for_fusion(config.fusion)
 
+    def pixels(self, config: Config) -> Array:
+        """Every view, decoded into the node's cache."""
+        views = int(self.dataset.offsets[-1])
+        return self.dataset.pixels(
+            *config.framing, lambda n: self.on_progress("decoding", n, views)
+        )
+
     def extract(self, config: Config, pretrained: Pretrained, part: int, parts: int) -> int:
         """Do one of several equal parts of the extraction, and give the size of a row.
 
@@ -83,7 +88,7 @@ class FeatureCache:
     def _create_feed(self, config: Config, pretrained: Pretrained, pooled: bool) -> FeatureLoader:
         offsets = self.dataset.offsets
         if config.finetune == "all":
-            return FeatureLoader(self.dataset.pixels(*config.framing), offsets, self.device)
+            return FeatureLoader(self.pixels(config), offsets, self.device)
         extraction = _Extraction(self, config, pretrained)
         rows, draws = extraction.cached(), extraction.draws
         if pooled and np.diff(offsets).max() > 1:
@@ -142,19 +147,25 @@ class _Extraction:
         """The largest power of two of views that holds no more than so many pixels."""
         return min(_SHARD_ROWS, 1 << max(0, (pixels // self.config.size**2).bit_length() - 1))
 
+    @cached_property
+    def _decode(self) -> Callable[[int, int], Array]:
+        """Pixels that are read only once stay out of the cache, which they would fill."""
+        if not self.draws:
+            return self.cache.dataset.decoder(*self.config.framing)
+        pixels = self.cache.pixels(self.config)
+        return lambda start, stop: np.array(pixels[start:stop])
+
     def _encode(self, start: int, stop: int) -> Array:
-        dataset, device = self.cache.dataset, self.cache.device
+        views, device = int(self.cache.dataset.offsets[-1]), self.cache.device
         self.cache.on_progress("extracting features", start, self.rows)
         encoder, done = self.cache._encoder(self.config, self.pretrained), []
-        pixels = dataset.pixels(*self.config.framing)
         while start < stop:
-            draw, first = divmod(start, len(pixels))
+            draw, first = divmod(start, views)
             # Augmentation is drawn on the CPU, in the CPU's batches, so that every device agrees.
             batch = self._batch(2**19 if draw else self._pixels_at_once)
-            count = min(batch - start % batch, stop - start, len(pixels) - first)
+            count = min(batch - start % batch, stop - start, views - first)
             seed = int(stream((), "draws", start).integers(2**62))
             generator = torch.Generator().manual_seed(seed) if draw else None
-            views = send(np.array(pixels[first : first + count]), device)
-            done.append(encoder.frozen(views, generator))
+            done.append(encoder.frozen(send(self._decode(first, first + count), device), generator))
             start += count
         return torch.cat(done).cpu().numpy()

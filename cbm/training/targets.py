@@ -15,7 +15,7 @@ from cbmtune.datasets.dataset import Dataset
 
 @dataclass(frozen=True)
 class Targets:
-    """A batch's ground truth. Weights hold the batch mean's divisor, and are 0 on padding and blanks."""
+    """A batch's ground truth. Weights include the mean's divisor, and are 0 where it has none."""
 
     labels: Tensor
     """[..., B, C] one-hot, times the subject's weight."""

@@ -32,9 +32,10 @@ class _Job(BaseModel):
 
 @contextmanager
 def warm_cache(checked: Checked) -> Iterator[None]:
-    """Prepare what the space's first configuration reads, unless another cluster will train."""
+    """Prepare what the space's first configuration reads, unless a GPU or another cluster will."""
     spec, config = checked.spec, checked.first
-    if os.environ.get("RAY_ADDRESS") or config.encoder == TINY:
+    for_gpu = config.finetune != "all" and has_nvidia_driver() and spec.resources.gpus != 0
+    if os.environ.get("RAY_ADDRESS") or config.encoder == TINY or for_gpu:
         yield
         return
     job = _Job(
@@ -63,8 +64,9 @@ def main() -> None:
     job = _Job.model_validate_json(sys.argv[1])
     threading.Thread(target=_end_with_driver, daemon=True).start()
     dataset = open_dataset(job.data)
-    dataset.pixels(*job.config.framing)
-    if job.config.finetune != "all" and not has_nvidia_driver():
+    if job.config.finetune == "all":
+        dataset.pixels(*job.config.framing)
+    else:
         import torch
 
         from cbmtune.cbm.training.features import FeatureCache

@@ -161,9 +161,9 @@ def _model(
     found: Mapping[str, object],
 ) -> "Model":
     """The ensemble or the refit, with `found` on its card."""
+    from cbmtune.cbm.devices import default_device
     from cbmtune.cbm.saved.refit import assemble, refit, with_effects
     from cbmtune.cbm.training.features import FeatureCache
-    from cbmtune.cbm.training.stack import default_device
 
     # The threshold was learnt in the run's precision.
     precision = validated.run.precision if validated else None
@@ -176,8 +176,13 @@ def _model(
         with progress("epochs") as update:
             done = iter(range(1, total + 1))
             update(0, total)
-            model = refit(
-                config, dataset, pretrained, seed, lambda: update(next(done), total), precision
-            )
+
+            def on_progress(phase: str, rows: int, of: int) -> None:
+                update(0, total, f"{phase} {rows / of:.0%}")
+
+            def on_epoch() -> None:
+                update(next(done), total)
+
+            model = refit(config, dataset, pretrained, seed, on_epoch, precision, on_progress)
     model = replace(model, card=model.card.model_copy(update=found))
     return with_effects(model, dataset, [fold for _, fold, _ in folds])

@@ -35,8 +35,8 @@ def test_inception_trains_its_last_block():
 def test_each_position_of_a_view_has_its_own_encoder():
     several = Encoders(encoder("tiny", finetune="all"), positions=2).eval()
     several.each[1].network.last[0].weight.data.neg_()
-    found = several(PIXELS, np.array([1, 0, 2]))
-    for row, copy in enumerate((1, 0, 1)):
+    found = several(PIXELS, np.array([0, 1, 2]))
+    for row, copy in enumerate((0, 1, 1)):
         torch.testing.assert_close(found[row], several.each[copy](PIXELS)[row])
 
 
