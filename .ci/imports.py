@@ -15,7 +15,7 @@ from pathlib import Path
 ORDER = {
     "": "tuning cbm datasets cluster",
     "tuning": "cli api report execution worker search outputs stats state spec",
-    "cbm": "saved training interventions encoders variants evaluation",
+    "cbm": "saved interventions training encoders variants evaluation",
     "datasets": "public importing inspection shifts spreadsheet format images",
     "cluster": "runtime storage",
 }

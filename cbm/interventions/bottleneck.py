@@ -17,7 +17,9 @@ from cbmtune.cbm.evaluation.calibration import Calibrator
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Prediction, continuous_columns
 from cbmtune.cbm.heads import Outputs, TargetHead
+from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.training.inference import Logits
+from cbmtune.cbm.training.stack import Stack
 from cbmtune.cbm.training.targets import TrainStats
 from cbmtune.cbm.variants.autoregressive import ChainTarget
 from cbmtune.datasets.schema import Schema
@@ -114,6 +116,19 @@ class Bottleneck:
     logits: Logits
     schema: Schema
     scale: Scale
+
+    @classmethod
+    def of(cls, stack: Stack, member: int, everyone: Logits, subjects: Array) -> "Bottleneck":
+        """Some subjects before a member's target head, from its answers for all subjects."""
+        own, train = stack.members[member], stack.members[member].subjects
+        heads = Heads(replace(stack.plan, seeds=[own.seed]), "target").eval()
+        heads.load_state_dict(
+            {n: w.cpu() for n, w in stack.weights(member).items() if n.startswith("upper.")}
+        )
+        logits, truth = everyone.concepts[train], stack.dataset.concepts[train]
+        scale = Scale.of(stack.balance(member), own.config, logits, truth)
+        assert heads.upper is not None
+        return cls(heads.upper, everyone.of(subjects), stack.dataset.schema, scale)
 
     @property
     def dropped(self) -> Array:

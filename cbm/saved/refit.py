@@ -68,7 +68,7 @@ def _fit(
         trained.append(stack)
     whole = restore(member, "joint", inputs, pretrained, (stack.weights(0) for stack in trained))
     [logits] = whole.predict([everyone])
-    return whole.weights(0), whole.bottleneck(0, logits, everyone[:0]).scale
+    return whole.weights(0), Bottleneck.of(whole, 0, logits, everyone[:0]).scale
 
 
 def with_effects(model: Model, dataset: Dataset, folds: Sequence[Bottleneck]) -> Model:

@@ -14,7 +14,6 @@ from cbmtune.cbm.encoders.encoder import Encoders
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.heads import HeadSpec
-from cbmtune.cbm.interventions.bottleneck import Bottleneck, Scale
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.plugins import is_import_path
@@ -161,18 +160,6 @@ class Stack:
             self.encoder.eval()
         copies = self.batches.copies
         return infer(self.heads, self._encode, self.feed, subjects, copies, at_once, mc_dropout)
-
-    def bottleneck(self, member: int, everyone: Logits, subjects: Array) -> Bottleneck:
-        """Some subjects before a member's target head, from its answers for all subjects."""
-        own, train = self.members[member], self.members[member].subjects
-        heads = Heads(replace(self.plan, seeds=[own.seed]), "target").eval()
-        heads.load_state_dict(
-            {n: w.cpu() for n, w in self.weights(member).items() if n.startswith("upper.")}
-        )
-        logits, truth = everyone.concepts[train], self.dataset.concepts[train]
-        scale = Scale.of(self.balance(member), own.config, logits, truth)
-        assert heads.upper is not None
-        return Bottleneck(heads.upper, everyone.of(subjects), self.dataset.schema, scale)
 
     def weights(self, member: int) -> dict[str, Tensor]:
         """What training has changed in one member, as a stack of one."""

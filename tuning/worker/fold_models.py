@@ -88,7 +88,7 @@ class CrossValidatedModel:
             stack = restore(member, "joint", inputs, run.pretrained(config), stages)
             [logits] = stack.predict([everyone], mc_dropout)
             weights = {name: tensor.cpu() for name, tensor in stack.weights(0).items()}
-            yield weights, stack.bottleneck(0, logits, subjects), subjects
+            yield weights, Bottleneck.of(stack, 0, logits, subjects), subjects
 
     def decision(self, aim: Aim | None = None) -> tuple[Calibrator, Evidence]:
         """The calibration and threshold that its out-of-fold predictions give, and its scores."""

@@ -7,7 +7,7 @@ import numpy as np
 from cbmtune.cbm.evaluation.metrics import Measured
 from cbmtune.cbm.evaluation.pooling import Sketch
 from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, INTERVENTION_AREA, Prediction, Scorer
-from cbmtune.cbm.interventions.bottleneck import as_prediction
+from cbmtune.cbm.interventions.bottleneck import Bottleneck, as_prediction
 from cbmtune.cbm.interventions.policies import intervention_scores
 from cbmtune.cbm.training.inference import Logits
 from cbmtune.cbm.training.stack import Stack
@@ -36,7 +36,7 @@ def validate(stack: Stack, folds: list[int], scorer: Scorer, spec: Spec) -> list
         fold, subjects = folds[member], scorer.subjects[folds[member]]
         if everyone:
             bottleneck, truth = (
-                stack.bottleneck(member, logits, subjects),
+                Bottleneck.of(stack, member, logits, subjects),
                 dataset.concepts[subjects],
             )
             prediction = bottleneck.predict(truth if kind.oracle else None)

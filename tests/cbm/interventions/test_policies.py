@@ -111,7 +111,7 @@ def test_corrections_help_even_a_model_that_hardly_learnt_its_concepts(
 ):
     stack, held = stack_of((configure(alpha=0.01, bottleneck=bottleneck), 400)), np.arange(400, 600)
     stack.train(10)
-    before = stack.bottleneck(0, stack.predict([np.arange(600)])[0], held)
+    before = Bottleneck.of(stack, 0, stack.predict([np.arange(600)])[0], held)
     own, corrected = (
         METRICS["auroc"](digits.labels[held], before.predict(known).classes).value
         for known in (None, digits.concepts[held])
