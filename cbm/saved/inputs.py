@@ -1,7 +1,6 @@
 """Subjects' pixels on their way to a model, with a refusal of those unlike its training data."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.images.decoding import open_image
 from cbmtune.datasets.images.frames import File
-from cbmtune.datasets.images.preparation import framed_views, prepare, square_mask
+from cbmtune.datasets.images.preparation import framed_views, pair_masks, prepare, square_mask
 from cbmtune.datasets.importing.cohort import Source
 
 _MOST_UNLIKE = 0.2
@@ -33,7 +32,20 @@ def from_files(card: Card, sources: Sequence[Source]) -> Array:
     return framed_views(views, steps, *card.config.framing)
 
 
-def require_one_subject(card: Card, images: Sequence[Path]) -> None:
+def one_subject(card: Card, images: Sequence[File], masks: Sequence[File]) -> list[Source]:
+    """One subject's images, each with its masks."""
+    _require_one_subject(card, images)
+    by_path = {mask.path: mask for mask in masks}
+    if twin := next((mask for mask in masks if by_path[mask.path] != mask), None):
+        raise UserError(f"Two different masks are named {twin.path}. Rename one.")
+    paired = pair_masks([image.path for image in images], [mask.path for mask in masks])
+    return [
+        Source(image, tuple(by_path[path] for path in own))
+        for image, own in zip(images, paired, strict=True)
+    ]
+
+
+def _require_one_subject(card: Card, images: Sequence[File]) -> None:
     """Refuse files that cannot all be views of one subject, since they would get one answer."""
     most = card.data.most_views // max(1, card.preparation.patches)
     if len(images) > most:
@@ -48,10 +60,10 @@ def require_one_subject(card: Card, images: Sequence[Path]) -> None:
     )
 
 
-def _patient_ids(images: Sequence[Path]) -> set[str]:
+def _patient_ids(images: Sequence[File]) -> set[str]:
     found = set()
-    for path in images:
-        with File(path).reading() as stream:
+    for image in images:
+        with image.reading() as stream:
             found.add(open_image(stream).patient)
     return found - {""}
 

@@ -13,8 +13,6 @@ from cbmtune.cbm.saved import inputs
 from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.model import Model
 from cbmtune.datasets.images.frames import File
-from cbmtune.datasets.images.preparation import pair_masks
-from cbmtune.datasets.importing.cohort import Source
 from cbmtune.datasets.schema import Concept
 
 
@@ -58,16 +56,15 @@ def predict(
     """Predict for one subject from its raw views, with any concepts set to known values."""
     model = Model.open(model, trust)
     card, known = model.card, model.corrections(corrections or {})
-    paths = list(map(Path, [images] if isinstance(images, str | Path) else images))
-    inputs.require_one_subject(card, paths)
-    pairs = zip(paths, pair_masks(paths, list(map(Path, masks))), strict=True)
-    sources = [Source(File(path), tuple(map(File, own))) for path, own in pairs]
+    paths = [images] if isinstance(images, str | Path) else images
+    sources = inputs.one_subject(card, *([File(Path(p)) for p in own] for own in (paths, masks)))
     ensemble = model.encode_subjects([inputs.from_files(card, sources)])
-    before = _answer(card, ensemble, model.corrections({})) if corrections else None
-    return replace(_answer(card, ensemble, known), before=before)
+    before = answer_for(card, ensemble, model.corrections({})) if corrections else None
+    return replace(answer_for(card, ensemble, known), before=before)
 
 
-def _answer(card: Card, ensemble: Ensemble, known: Array) -> Answer:
+def answer_for(card: Card, ensemble: Ensemble, known: Array) -> Answer:
+    """The answer for the one subject of `ensemble`, with the concepts in `known` [K] set."""
     prediction, schema, decision = ensemble.predict(known), card.meaning, card.decision
     label = int(decision.labels(prediction.classes)[0])
     probabilities = dict(zip(schema.classes, prediction.classes[0].tolist(), strict=True))
