@@ -6,8 +6,11 @@ _PERSON = (
     "patient|patienten|paciente|paziente|subject|subj|participant|proband|person|individual|donor"
     "|volunteer|case"
 )
-_WITH_AN_ID = "pat|pt|sub|animal|mouse|fall|anon|pseudo|record|hospital(?=n[oru])|chart"
-_PART = "lesion|nodule|slide|wsi|specimen|accession|study|studyinstance|seriesinstance|exam|video"
+_WITH_AN_ID = "pat|pt|sub|animal|mouse|fall|anon|pseudo|record|chart"
+_PART = (
+    "lesion|nodule|slide|wsi|specimen|accession|study|studyinstance|seriesinstance|exam|video"
+    "|hospital(?=n[oru])"
+)
 _ID = (
     "ids?|uu?id|identifier|no|nr|num|numb|number|nummer|numero|name|(?:bar)?code|key|index|idx"
     "|hash|ref|#"
@@ -18,10 +21,11 @@ _EXTRA = (
 )
 _RECORD = (
     r"mrn|e?mpi|pid|ptid|u?subjid|uhid|nhs|(?:medical|med|health)rec(?:ord)?"
-    rf"|pseudonym|(?:{_PERSON})s?|(?:{_WITH_AN_ID})(?:{_ID})"
+    rf"|pseudonym|(?:{_PERSON})(?:s(?={_ID}))?|(?:{_WITH_AN_ID})(?:{_ID})"
 )
 _PATIENT = re.compile(
     rf"(?:{_EXTRA}|{_ID})*(?:{_RECORD})(?:{_EXTRA}|{_ID}|record)*"
+    r"|patients|subjects|participants"
     rf"|.*(?:patient|subject|participant|mrn)(?:{_ID})(?:{_EXTRA})*"
 )
 _PATIENT_PART = re.compile(rf"(?:{_EXTRA})*(?:(?:{_PART})(?:{_ID})|accession)(?:{_EXTRA})*")

@@ -42,7 +42,7 @@ class Dicom(ImageReader):
             self.kind = "deep colour" if is_deep and self.colours != "PALETTE COLOR" else ""
         elif is_deep or header.get("PixelRepresentation") or rescale != (1, 0):
             self.kind = str(header.get("Modality") or "DICOM")
-        elif self.window(0) or self.inverted:
+        elif self.window(0) or self.inverted or abs(self.aspect - 1) > 0.01:
             self.kind = EIGHT_BIT
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image | Values]:
