@@ -1,4 +1,4 @@
-"""`import_data` and `inspect`: the Python twins of the `import` and `inspect` commands."""
+"""`import_data` and `inspect`: the Python API of the `import` and `inspect` commands."""
 
 import io
 import re

@@ -31,12 +31,14 @@ _PAGE = 4096
 Fill = Callable[[int, int], NDArray[Any]]
 
 
-def cached_rows(key: str, rows: int, fill: Fill, chunk: int, patience: float = 0) -> NDArray[Any]:
+def cached_rows(
+    key: str, rows: int, fill: Fill, chunk: int, wait_seconds: float = 0
+) -> NDArray[Any]:
     """The read-only array [rows, ...] whose rows start:stop are `fill(start, stop)`.
 
     `key` must name the content. `fill` is called only for chunks that no process has finished or
     is working on, and may itself use the cache under other keys. Where `fill` is slow to get going,
-    `patience` is how many seconds to leave the work to a process that is already at it.
+    `wait_seconds` is how long to leave the work to a process that is already at it.
     """
     if rows == 0:
         return fill(0, 0)
@@ -46,7 +48,7 @@ def cached_rows(key: str, rows: int, fill: Fill, chunk: int, patience: float = 0
         folder.mkdir(parents=True, exist_ok=True)
         entry = _Entry.open(folder / f"{name}.rows", rows)
     with entry.file:
-        entry.wait_for_others(patience)
+        entry.wait_for_others(wait_seconds)
         for wait in (False, True):
             for start in range(0, rows, chunk):
                 entry.complete(start, min(start + chunk, rows), fill, wait)

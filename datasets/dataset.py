@@ -53,7 +53,7 @@ class Dataset:
     _signatures: tuple[Part, ...] = field(repr=False)
     _stored_rows: NDArray[np.int64] = field(repr=False)  # [V], counted over all of `_shards`
     paint: Callable[[int, int, int], NDArray[np.uint8]] | None = field(default=None, repr=False)
-    """From a size and a run of views to their pixels, where those are not the stored ones."""
+    """For shifted data: a function from a size, a start and a stop to those views' pixels."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -225,7 +225,7 @@ def _choose(splits: tuple[Split, ...], name: str, uri: str) -> list[Split]:
 
 
 class _Reader:
-    """Decodes runs of views or masks, keeping the last shard at hand for the next run."""
+    """Decodes consecutive views or masks, and keeps the last shard open for the next call."""
 
     def __init__(self, dataset: Dataset, column: str) -> None:
         self.dataset, self.column = dataset, column
@@ -250,7 +250,7 @@ class _Reader:
 
 
 def _shard_content(uri: str, part: Part) -> bytes | memoryview:
-    """A checked shard. One from a bucket is kept on the node, as an entry of a single row."""
+    """A shard that has passed its checksum. One from S3 is cached on the node."""
     store = data_store(uri)
     if not store.remote:
         return part.fetch(store)

@@ -22,7 +22,7 @@ _ENOUGH_TO_VALIDATE = 500
 
 @dataclass(frozen=True)
 class Folds:
-    """Subjects by their place in a data set. Those `withheld` are on neither side of any fold."""
+    """The subject indices of each validation fold. `withheld` subjects are in no part of any."""
 
     subjects: int
     validation: list[NDArray[np.int64]]
@@ -37,7 +37,7 @@ class Folds:
         return np.delete(np.arange(self.subjects), np.append(self.validation[fold], self.withheld))
 
     def plain(self) -> dict[str, Any]:
-        """What `of` takes, as JSON can hold it."""
+        """The arguments of `of`, as JSON data."""
         return {
             "subjects": self.subjects,
             "validation": [fold.tolist() for fold in self.validation],
@@ -48,7 +48,7 @@ class Folds:
         return Folds(self.subjects, [self.validation[fold]], self.withheld)
 
     def inner(self, dataset: Dataset, fold: int, count: int, seed: int) -> "Folds":
-        """Folds of one fold's training part: the data set's other folds, if it has its own."""
+        """The inner folds for nested cross-validation: the other given folds, or else new ones."""
         training, kept = self.training(fold), np.zeros(self.subjects, bool)
         kept[training] = True
         if dataset.given_folds is not None and len(self.validation) > 2:
@@ -60,7 +60,7 @@ class Folds:
 
 
 def given_validation(dataset: Dataset) -> Folds | None:
-    """A large validation split as the only fold. Whoever shares a group with it cannot train."""
+    """A large validation split as the only fold. Subjects that share its groups are withheld."""
     if "val" not in dataset.split_names or dataset.given_folds is not None:
         return None
     held = np.isin(dataset.ids, open_dataset(dataset.uri, "val").ids)

@@ -11,14 +11,14 @@ USUAL_FOLDS = 5
 
 
 def tied_pairs(ties: Iterable[Iterable[Hashable]]) -> Indices:
-    """[pairs, 2]: each item, with the first item that shares one of its ties."""
+    """[pairs, 2]: each item, paired with the first item that shares one of its keys."""
     first: dict[Hashable, int] = {}
     pairs = ((first.setdefault(tie, item), item) for item, own in enumerate(ties) for tie in own)
     return np.array([pair for pair in pairs if pair[0] != pair[1]], np.int64).reshape(-1, 2)
 
 
 def connected(count: int, *pairs: Indices) -> Indices:
-    """[count]: for each item, the first item that a chain of these pairs connects it to."""
+    """[count]: each item's connected component in the graph of these pairs, by its first item."""
     edges = np.concatenate(pairs)
     if not len(edges):  # Importing SciPy takes longer than a small import does.
         return np.arange(count)

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from cbmtune.cluster.errors import UserError, nearest
-from cbmtune.datasets.words import NO, YES, fold
+from cbmtune.datasets.words import NO, YES, normalise
 
 Kind = Literal["binary", "categorical", "continuous"]
 
@@ -19,7 +19,7 @@ class Frozen(BaseModel):
 
 
 class Concept(Frozen):
-    """One finding.
+    """One annotated property of a subject, such as the shape of a lesion.
 
     A binary concept has the values (absent, present) and one column, a categorical one has a
     one-hot column per value, and a continuous one has one column in the user's own unit.
@@ -41,7 +41,7 @@ class Concept(Frozen):
         """The columns that stand for a typed value."""
         if self.kind == "continuous":
             return [self._number(text)]
-        word, known = fold(text), [fold(value) for value in self.values]
+        word, known = normalise(text), [normalise(value) for value in self.values]
         if self.kind == "categorical" and word in known:
             return [float(word == value) for value in known]
         if self.kind == "binary" and word in known:

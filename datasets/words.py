@@ -32,32 +32,32 @@ def tidy(text: str) -> str:
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
-def fold(text: str) -> str:
-    """The form in which two pieces of text are compared."""
+def normalise(text: str) -> str:
+    """`text` in the form that is compared: tidied, in lower case, with no closing full stop."""
     return _FULL_STOP.sub("", tidy(unicodedata.normalize("NFKC", text))).casefold()
 
 
 def spellings(counts: Mapping[str, int]) -> dict[str, str]:
-    """The commonest spelling of each folded text; of equally common ones, the plainest."""
+    """The commonest spelling of each normalised text; of equally common ones, the plainest."""
     return {
-        fold(text): text
+        normalise(text): text
         for text in sorted(
             counts, key=lambda text: (counts[text], text.isascii(), -len(text), text)
         )
     }
 
 
-def is_yes_or_no(folded: Iterable[str]) -> bool:
+def is_yes_or_no(normalised: Iterable[str]) -> bool:
     """Whether these values can be read as yes and no without merging two that differ."""
-    values = set(folded)
+    values = set(normalised)
     # Beside 0, -1 is a third state, and beside y, x is a letter.
     distinct_pair = {"0", "-1"} <= values or {"x", "y"} <= values
     return values <= YES | NO and not distinct_pair
 
 
-def missing_markers(folded: Iterable[str]) -> frozenset[str]:
-    """The words that mean "not recorded" here. A dash does, unless it answers a plus or a yes."""
-    words = set(folded)
+def missing_markers(normalised: Iterable[str]) -> frozenset[str]:
+    """The words that mean "not recorded" here. A dash does, except beside + or yes."""
+    words = set(normalised)
     markers = MISSING | set(filter(_SPREADSHEET_ERROR.fullmatch, words))
     others = words - markers - {"-", ""}
     dash_means_no = others <= YES or any(word.strip("+") == "" for word in others)
@@ -65,7 +65,7 @@ def missing_markers(folded: Iterable[str]) -> frozenset[str]:
 
 
 def printable(line: str) -> str:
-    """Cells and file names must not steer a terminal."""
+    """`line` with control characters escaped, so that a cell cannot send terminal commands."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 

@@ -11,7 +11,7 @@ from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.schema import Concept, Frozen, Schema
-from cbmtune.datasets.words import YES, fold, is_yes_or_no
+from cbmtune.datasets.words import YES, is_yes_or_no, normalise
 
 _OTHER_UNIT = 5.0
 """A number whose standard deviation differs from the model's by this factor has another unit."""
@@ -101,8 +101,8 @@ def _match_concepts(
         if _key(name) in renamed or not is_finding:
             return renamed.get(_key(name), name)
         own = renamed.get(_key(column), column)
-        findings = {fold(old): new for old, new in _renamed_values(names, column, own).items()}
-        return f"{own}:{findings.get(fold(finding), finding)}"
+        findings = {normalise(old): new for old, new in _renamed_values(names, column, own).items()}
+        return f"{own}:{findings.get(normalise(finding), finding)}"
 
     exact, loose = {c.name: c for c in ours}, {_key(c.name): c for c in ours}
     sources: dict[Concept, Concept] = {}
@@ -149,9 +149,15 @@ def _match_values(
     _require_known(renamed.values(), ours, f"{option}: the model has no")
     places = {_key(value): place for place, value in enumerate(ours)}
     chosen = {_key(old): places.get(_key(new), -1) for old, new in renamed.items()}
-    if len(ours) == 2 and is_yes_or_no(map(fold, ours)) and is_yes_or_no(map(fold, theirs)):
-        answers = {fold(value) in YES: place for place, value in enumerate(ours)}
-        places = {_key(value): answers.get(fold(value) in YES, -1) for value in theirs} | places
+    if (
+        len(ours) == 2
+        and is_yes_or_no(map(normalise, ours))
+        and is_yes_or_no(map(normalise, theirs))
+    ):
+        answers = {normalise(value) in YES: place for place, value in enumerate(ours)}
+        places = {
+            _key(value): answers.get(normalise(value) in YES, -1) for value in theirs
+        } | places
     return np.array([(places | chosen).get(_key(value), -1) for value in theirs])
 
 
@@ -170,4 +176,4 @@ def _require_known(typed: Iterable[str], known: Collection[str], fault: str) -> 
 
 def _key(name: str) -> str:
     """Names match whatever their case, and with a space or an underscore between words."""
-    return re.sub("[ _]+", " ", fold(name))
+    return re.sub("[ _]+", " ", normalise(name))

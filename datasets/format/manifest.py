@@ -36,7 +36,7 @@ class Part(Frozen):
         return cls(name=f"parts/{kind}-{checksum[:32]}.{suffix}", sha256=checksum)
 
     def fetch(self, store: Store) -> bytes:
-        """The checked content. A bad copy is fetched once more before it is blamed."""
+        """The content, verified by its checksum. A failed read is retried once."""
         fault = "fails its checksum"
         try:
             for _ in range(2):

@@ -18,7 +18,7 @@ from cbmtune.datasets.images.signature import WIDTH, Signatures
 
 @dataclass(frozen=True)
 class Index:
-    """All that is known of N subjects with V views and K concept columns, short of pixels."""
+    """The annotations of N subjects with V views and K concept columns."""
 
     ids: NDArray[np.str_]
     groups: NDArray[np.str_]
@@ -112,12 +112,12 @@ def _file(columns: dict[str, pa.Array]) -> bytes:
 
 
 def _values(array: pa.Array, dtype: type[np.generic]) -> NDArray[Any]:
-    """Under each null lies the NaN that it was made from."""
+    """The array's data buffer. It still holds NaN wherever the array is null."""
     return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
 
 
 def _strings(texts: Sequence[str] | NDArray[np.str_]) -> pa.Array:
-    """File names need not be valid text."""
+    """A string array. Invalid text, which file names may hold, is escaped."""
     return pa.array([text.encode(errors="backslashreplace") for text in texts], pa.large_string())
 
 

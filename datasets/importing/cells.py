@@ -9,7 +9,7 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.importing.lookalikes import lookalikes
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.spreadsheet.tables import Table
-from cbmtune.datasets.words import fold, missing_markers, spellings, tidy
+from cbmtune.datasets.words import missing_markers, normalise, spellings, tidy
 
 Members = Sequence[Sequence[int]]
 """The rows of each subject."""
@@ -17,7 +17,7 @@ Members = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class Cells:
-    """A folded word per row: "" for a blank cell, and None for one that is marked as missing."""
+    """A normalised word per row: "" for a blank cell, and None for one marked as missing."""
 
     name: str
     words: Sequence[str | None]
@@ -31,18 +31,18 @@ class Cells:
     ) -> "Cells":
         """The column after its value map. Values in `keep` are never taken for missing."""
         rule, cells = recipe.column(name), table.column(name)
-        renamed = {fold(old): new or None for old, new in rule.map.items()}
+        renamed = {normalise(old): new or None for old, new in rule.map.items()}
         counts = Counter(cells)
-        markers = missing_markers(map(fold, counts)) | set(map(fold, recipe.missing))
-        markers -= set(map(fold, [*keep, *rule.values]))
+        markers = missing_markers(map(normalise, counts)) | set(map(normalise, recipe.missing))
+        markers -= set(map(normalise, [*keep, *rule.values]))
         shown = {
-            cell: renamed.get(fold(cell), None if fold(cell) in markers else tidy(cell))
+            cell: renamed.get(normalise(cell), None if normalise(cell) in markers else tidy(cell))
             for cell in counts
         }
         written: Counter[str] = Counter()
         for cell, text in shown.items():
             written[text or ""] += counts[cell]
-        words = {cell: text and fold(text) for cell, text in shown.items()}
+        words = {cell: text and normalise(text) for cell, text in shown.items()}
         return cls(name, [words[cell] for cell in cells], spellings(written), table.places, members)
 
     @cached_property
@@ -79,7 +79,7 @@ class Cells:
     def refuse_uncertain_code(self, recipe: Recipe) -> None:
         """1, -1 and blanks have two common readings, and the user must choose between them."""
         rule, words = recipe.column(self.name), self.counts.keys()
-        is_settled = rule.kind or rule.values or rule.bins or "-1" in map(fold, rule.map)
+        is_settled = rule.kind or rule.values or rule.bins or "-1" in map(normalise, rule.map)
         if is_settled or not {"-1"} <= words <= {"1", "0", "-1"} or not self.blank_rows:
             return
         blank = rule.blank or (recipe.blank if "blank" in recipe.model_fields_set else None)

@@ -10,7 +10,7 @@ from natsort import natsorted
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.importing.cells import Cells
 from cbmtune.datasets.importing.recipe import Recipe
-from cbmtune.datasets.words import NO, YES, fold, is_yes_or_no, some
+from cbmtune.datasets.words import NO, YES, is_yes_or_no, normalise, some
 
 MAX_CLASSES = 5000
 _WILDCARD = re.compile(r"[*?[]")
@@ -33,9 +33,9 @@ def with_blanks_read(cells: Cells, recipe: Recipe) -> Cells:
     if not cells.blank_rows or not words:
         return cells
     # With -1 mapped away, 1 and 0 are the stated findings, and a blank is one never mentioned.
-    only_marks = len(words) == 1 or words <= YES or "-1" in map(fold, rule.map)
+    only_marks = len(words) == 1 or words <= YES or "-1" in map(normalise, rule.map)
     if (rule.blank or (only_marks and recipe.blank)) == "absent":
-        named = (fold(v) for name, values in recipe.classes.items() for v in values or [name])
+        named = (normalise(v) for name, values in recipe.classes.items() for v in values or [name])
         no = next((word for word in words if word in NO), "no")
         no = next((word for word in named if word not in words and word not in YES), no)
         filled = [no if row in cells.blank_rows else word for row, word in enumerate(cells.words)]
@@ -50,7 +50,7 @@ def with_blanks_read(cells: Cells, recipe: Recipe) -> Cells:
 
 def named_classes(cells: Cells, given: Mapping[str, tuple[str, ...]]) -> Classes:
     """The classes that the user listed."""
-    if len(given) < 2 or len({fold(name) for name in given} - {""}) < len(given):
+    if len(given) < 2 or len({normalise(name) for name in given} - {""}) < len(given):
         raise UserError(
             f"--class names {some([repr(name) for name in given])}. Give it once for each of at "
             "least two different classes: --class benign --class malignant."
@@ -58,7 +58,7 @@ def named_classes(cells: Cells, given: Mapping[str, tuple[str, ...]]) -> Classes
     # A value as it is written comes before a wildcard, and a lone * takes only what is left.
     tiers: tuple[dict[str, int], ...] = {}, {}, {}
     for position, (name, values) in enumerate(given.items()):
-        for value in map(fold, values or [name]):
+        for value in map(normalise, values or [name]):
             is_pattern = value not in cells.counts and bool(_WILDCARD.search(value))
             matches = [word for word in cells.counts if is_pattern and fnmatchcase(word, value)]
             tier = tiers[bool(matches) * (1 + (value == "*"))]

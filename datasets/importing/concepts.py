@@ -1,4 +1,4 @@
-"""From a column of findings to concepts, and each subject's numbers for them."""
+"""Encoding a table's column as binary, categorical or continuous concepts."""
 
 import re
 from bisect import bisect_right
@@ -15,7 +15,7 @@ from cbmtune.datasets.importing.cells import Cells
 from cbmtune.datasets.importing.numerals import read_numbers
 from cbmtune.datasets.importing.recipe import Column, Recipe
 from cbmtune.datasets.schema import Concept
-from cbmtune.datasets.words import NO, YES, fold, is_yes_or_no, tidy
+from cbmtune.datasets.words import NO, YES, is_yes_or_no, normalise, tidy
 
 MAX_VALUES = 100
 _MOST_GRADES = 10
@@ -64,7 +64,7 @@ def encode_column(cells: Cells, recipe: Recipe) -> Encoded:
 
 
 def _rows(cells: Cells, code: Mapping[str, Sequence[float]], width: int) -> NDArray[np.float32]:
-    """Each subject's columns by the code for its word, or NaN where the code has none."""
+    """[N, width]: the encoding of each subject's value in `code`, or NaN if it is missing."""
     table = np.array([*code.values(), [np.nan] * width], np.float32)
     position: dict[str | None, int] = {word: at for at, word in enumerate(code)}
     return table[[position.get(word, -1) for word in cells.agreed(lambda word: tuple(code[word]))]]
@@ -87,7 +87,7 @@ def _yes_or_no(cells: Cells, rule: Column, absent: bool) -> Encoded:
 
 
 def _categories(cells: Cells, rule: Column, absent: bool) -> Encoded:
-    names = {fold(value): tidy(value) for value in rule.values} or {
+    names = {normalise(value): tidy(value) for value in rule.values} or {
         word: cells.spelling[word] for word in natsorted(cells.counts)
     }
     for word in cells.counts:
@@ -138,20 +138,23 @@ def _binned(cells: Cells, rule: Column, numbers: Mapping[str, float]) -> Encoded
 def _multi_label(cells: Cells, rule: Column, absent: bool) -> Encoded:
     """A yes/no concept for each item that the cells list. The value map applies to items too."""
     splitter = re.compile("|".join(map(re.escape, rule.separators)), re.IGNORECASE)
-    renamed = {fold(old): new for old, new in rule.map.items()}
+    renamed = {normalise(old): new for old, new in rule.map.items()}
     items = {
-        word: {renamed.get(fold(item), tidy(item)) for item in splitter.split(cells.spelling[word])}
+        word: {
+            renamed.get(normalise(item), tidy(item))
+            for item in splitter.split(cells.spelling[word])
+        }
         for word in cells.counts
     }
-    found = {fold(item): item for own in items.values() for item in sorted(filter(None, own))}
-    names = {fold(value): value for value in rule.values} or {
+    found = {normalise(item): item for own in items.values() for item in sorted(filter(None, own))}
+    names = {normalise(value): value for value in rule.values} or {
         word: found[word] for word in natsorted(found.keys() - _NOTHING)
     }
     _check_count(cells, list(names.values()), rule)
     if absent:
         items[""] = set()
     code = {
-        word: [float(name in {fold(item or "") for item in own}) for name in names]
+        word: [float(name in {normalise(item or "") for item in own}) for name in names]
         for word, own in items.items()
     }
     group = rule.group or cells.name

@@ -14,7 +14,7 @@ from cbmtune.datasets.images.signature import WIDTH, Signatures, without_blanks
 
 @dataclass(frozen=True, slots=True)
 class Digests:
-    """What is remembered of one subject's views once their pixels are gone."""
+    """The hashes and signatures of one subject's views."""
 
     source_hashes: tuple[str, ...]
     stored_hashes: tuple[str, ...]

@@ -8,14 +8,14 @@ from cbmtune.datasets.importing.cells import Cells, Members
 from cbmtune.datasets.importing.concepts import encode_column
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.spreadsheet.tables import Table
-from cbmtune.datasets.words import fold
+from cbmtune.datasets.words import normalise
 
 
 def kept_columns(table: Table, recipe: Recipe, members: Members) -> dict[str, list[str]]:
     """Each subject's value of each kept column, or "" where it has none."""
     columns: dict[str, list[str]] = {}
     for name in recipe.keep:
-        if fold(name) in map(fold, columns):
+        if normalise(name) in map(normalise, columns):
             raise UserError(f"--keep names {name} twice. Name it once.")
         cells = Cells.read(table, name, recipe, members)
         binned = recipe.column(name).bins and cells.counts
@@ -24,7 +24,7 @@ def kept_columns(table: Table, recipe: Recipe, members: Members) -> dict[str, li
 
 
 def _texts(cells: Cells) -> list[str]:
-    """A subject's rows may differ, as when two scanners took its views."""
+    """Each subject's values, joined. They may differ, as when two scanners took its views."""
     words = ({word for row in rows if (word := cells.words[row])} for rows in cells.members)
     return [" + ".join(cells.spelling[word] for word in natsorted(own)) for own in words]
 

@@ -9,7 +9,7 @@ _BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[\s_.-]+(?=\w)")
 
 
 def lookalikes(counts: Mapping[str, int]) -> list[list[str]]:
-    """Sets of folded values that differ in spacing or a plural, or by a rare slip of one letter."""
+    """Sets of values that differ in spacing or a plural, or by a rare slip of one letter."""
     words = [word for word in counts if re.search(r"[^\W\d_]{3}", word)]
     alike = defaultdict(list)
     for word in words:

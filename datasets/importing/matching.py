@@ -15,7 +15,7 @@ from cbmtune.datasets.importing.cohort import Source
 from cbmtune.datasets.importing.patterns import Finder, Pattern, natural_order
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.spreadsheet.tables import Table
-from cbmtune.datasets.words import fold
+from cbmtune.datasets.words import normalise
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ def match_files(table: Table, recipe: Recipe, members: Members) -> Matches:
     unwanted = {
         path
         for path in matched
-        if table.unwanted_images and {fold(path.name), fold(path.stem)} & table.unwanted_images
+        if table.unwanted_images
+        and {normalise(path.name), normalise(path.stem)} & table.unwanted_images
     }
     not_views = unwanted | (masks.files if masks else set())
     for search in searches:
@@ -126,7 +127,7 @@ class _Search:
                 if subject_of.get(first, first) == subject_of.get(row, row):
                     continue
                 one, other = (
-                    self.pattern.shown(list(map(fold, self.cells[r]))) for r in (first, row)
+                    self.pattern.shown(list(map(normalise, self.cells[r]))) for r in (first, row)
                 )
                 if one != other:
                     raise UserError(

@@ -5,13 +5,13 @@ from collections import Counter
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.spreadsheet.tables import Table
-from cbmtune.datasets.words import fold
+from cbmtune.datasets.words import normalise
 
 _OPTIONS = {"map": "--map", "separators": "--multi", "bins": "--bins"}
 
 
 def check_steps(given: Recipe, recipe: Recipe) -> None:
-    """`given` holds what the user asked for, and `recipe` adds a public data set's defaults."""
+    """Refuse idle options in `given`. `recipe` is that with a public data set's defaults."""
     steps = recipe.steps
     needs = {
         "cut": (recipe.mask or not given.cut, "--mask"),
@@ -30,27 +30,27 @@ def check_steps(given: Recipe, recipe: Recipe) -> None:
 
 
 def check_columns(table: Table, recipe: Recipe) -> None:
-    times = Counter(map(fold, recipe.concepts))
-    if fold(recipe.label) in times:
+    times = Counter(map(normalise, recipe.concepts))
+    if normalise(recipe.label) in times:
         raise UserError(f"{recipe.label} is the label. Leave it out of --concepts.")
-    if twice := [name for name in recipe.concepts if times[fold(name)] > 1]:
+    if twice := [name for name in recipe.concepts if times[normalise(name)] > 1]:
         raise UserError(f"--concepts names {twice[0]} twice. Name it once.")
     if sum(map(bool, (table.splits, recipe.split, recipe.test))) > 1:
         raise UserError(
             "The splits are given in more than one way. Keep one of: named tables or a public "
             "data set's own splits, --split, --test."
         )
-    if len({fold(name) for name in recipe.columns}) < len(recipe.columns):
+    if len({normalise(name) for name in recipe.columns}) < len(recipe.columns):
         raise UserError("The options spell one column's name in two ways. Spell it in one.")
     for name in recipe.columns.keys() - recipe.concepts:
         _check_rule(name, table, recipe)
 
 
 def _check_rule(name: str, table: Table, recipe: Recipe) -> None:
-    """Only concepts take every kind of rule."""
+    """Refuse a rule that does nothing on this column. Only concepts take every kind."""
 
     def among(*names: str | None) -> bool:
-        return fold(name) in map(fold, filter(None, names))
+        return normalise(name) in map(normalise, filter(None, names))
 
     # A public data set brings rules for concepts that the user may have left out.
     is_spare = recipe.public and among(*table.columns) and not among(*recipe.wanted)

@@ -14,7 +14,7 @@ HEADER_PATIENT = "DICOM PatientID"
 """The name under which the patients in the files' headers count as a column."""
 
 Names = Sequence[frozenset[str]]
-"""For each subject, the folded values that it has in one column."""
+"""For each subject, the normalised values that it has in one column."""
 
 _NOBODY = re.compile(
     r"anon(?:ym(?:ous|i[sz]ed|e)?)?(?:patient)?|unk(?:nown)?"
@@ -27,7 +27,7 @@ _FILLER_NUMBER = re.compile(r"-\d+|0+|9{2,}")
 
 
 def is_nobody(word: str) -> bool:
-    """Whether a folded value is a placeholder such as `ANONYMOUS`, `no name` or `Doe^John`."""
+    """Whether a normalised value is a placeholder such as `ANONYMOUS`, `no name` or `Doe^John`."""
     parts = re.findall(r"[^\W_]+", word)
     if set(parts) in ({"john", "doe"}, {"jane", "doe"}):
         return True
@@ -36,7 +36,7 @@ def is_nobody(word: str) -> bool:
 
 
 def placeholders(counts: Mapping[str, int]) -> set[str]:
-    """Those of a column's folded values that stand for no patient, such as `ANONYMOUS`.
+    """Those of a column's normalised values that stand for no patient, such as `ANONYMOUS`.
 
     A number such as 0 or 9999 is one only where it is far commoner than every other value.
     """
@@ -83,12 +83,12 @@ def join_patients(cohort: Cohort, columns: Mapping[str, Names]) -> Cohort:
 
 
 def _are_ids(column: str, counts: Counter[str], subjects: int) -> bool:
-    """Two values tell cases from controls, and `lesion_no` may only count within each patient."""
+    """Whether the values are ids, and not a flag or a count within each patient (`lesion_no`)."""
     if names_patients(column):
         return len(counts) > 2
     return max(counts.values()) <= max(subjects / 10, 4) and len(counts) > 2
 
 
 def _plain(word: str) -> str:
-    """Spreadsheets drop leading zeros, and people vary the punctuation: P-007 is p7."""
+    """An id without leading zeros or punctuation, which vary: P-007 equals p7."""
     return " ".join(part.lstrip("0") or "0" for part in re.findall(r"\d+|[^\W\d_]+", word))

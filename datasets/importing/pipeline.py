@@ -22,17 +22,17 @@ from cbmtune.datasets.importing.subjects import build_cohort
 from cbmtune.datasets.importing.survey import choose_scales, survey
 from cbmtune.datasets.importing.writer import Options, write_dataset
 from cbmtune.datasets.spreadsheet.tables import Table
-from cbmtune.datasets.words import fold
+from cbmtune.datasets.words import normalise
 
 
 def import_table(
     table: Table, recipe: Recipe, like: Preparation | None, store: Store, options: Options
 ) -> tuple[Manifest, Audit]:
-    """`like` is a preparation to take over, in place of the recipe's steps."""
+    """Write the data set. `like` is a preparation to use in place of the recipe's steps."""
     cohort = build_cohort(table, recipe)
     surveys = survey(cohort.subjects, recipe.steps)
     has_patients = any(each.patients for each in surveys)
-    if has_patients and fold(HEADER_PATIENT) not in map(fold, recipe.not_patient):
+    if has_patients and normalise(HEADER_PATIENT) not in map(normalise, recipe.not_patient):
         cohort = join_patients(cohort, {HEADER_PATIENT: [each.patients for each in surveys]})
     if like:
         preparation = like
@@ -49,7 +49,7 @@ def import_table(
 
 
 def preparation_to_follow(given: Recipe) -> Preparation | None:
-    """That of the model or data set which `--like` names, if the other options agree with it."""
+    """The preparation of the model or data set in `--like`. Conflicting options are refused."""
     if not given.like:
         return None
     store = open_store(given.like)
@@ -73,7 +73,10 @@ def preparation_to_follow(given: Recipe) -> Preparation | None:
 
 
 def _sharing_images(cohort: Cohort, preparation: Preparation, options: Options) -> Indices:
-    """A shard holds one split, so drawing the test split takes its own pass over the images."""
+    """The pairs of subjects that share an image.
+
+    This takes its own pass over the images, because the splits must be known before any is stored.
+    """
     digests = []
     for result in prepare_all(cohort.subjects, preparation, options.address):
         digests.append(Digests.of(result.views))

@@ -49,7 +49,7 @@ def _prepare_batch(preparation: Preparation, batch: Batch) -> list[Prepared]:
 
 
 def _batches(subjects: Sequence[Subject]) -> Iterator[Batch]:
-    """Runs of subjects that are large enough to be worth a task, and small enough to share out."""
+    """Batches of subjects: large enough to be worth a task, and small enough to balance load."""
     batch: Batch = []
     size = 0
     for subject in subjects:

@@ -18,7 +18,7 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.images.steps import Steps
 from cbmtune.datasets.importing.patterns import Pattern
 from cbmtune.datasets.schema import Frozen
-from cbmtune.datasets.words import fold
+from cbmtune.datasets.words import normalise
 
 Blank = Literal["missing", "absent"]
 
@@ -117,7 +117,10 @@ class Recipe(Steps):
         return list(dict.fromkeys(filter(None, named)))
 
     def column(self, name: str) -> Column:
-        return next((rule for key, rule in self.columns.items() if fold(key) == fold(name)), _PLAIN)
+        return next(
+            (rule for key, rule in self.columns.items() if normalise(key) == normalise(name)),
+            _PLAIN,
+        )
 
     def given(self) -> dict[str, Any]:
         """The options that were set, as plain data in the order of a recipe file."""
@@ -132,7 +135,7 @@ _PLAIN = Column()
 
 
 def make_recipe(base: Mapping[str, Any], overrides: Mapping[str, Any], source: str) -> Recipe:
-    """The recipe with these options. Overrides of one column's rules leave its other rules be."""
+    """The recipe with these options. Overriding one rule of a column keeps its other rules."""
     return validate(Recipe, _merged(base, overrides), source)
 
 

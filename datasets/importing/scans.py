@@ -14,7 +14,7 @@ from cbmtune.datasets.importing.matching import match_files
 from cbmtune.datasets.importing.patterns import Pattern, natural_order
 from cbmtune.datasets.importing.recipe import make_recipe
 from cbmtune.datasets.spreadsheet.tables import Table, read_table
-from cbmtune.datasets.words import fold, tidy
+from cbmtune.datasets.words import normalise, tidy
 
 _NOT_SCANS = re.compile(
     r"(\..*|thumbs\.db|desktop\.ini|dicomdir|.*\.(csv|tsv|txt|md|json|xml|ya?ml|html?|xlsx?|ods|pdf))",
@@ -65,7 +65,7 @@ def find_scans(
     names = [" ".join(map(tidy, cells)) for cells in zip(*map(table.column, keys), strict=True)]
     rows_of = defaultdict(list)
     for row, name in enumerate(names):
-        rows_of[fold(name) if id and name else row].append(row)
+        rows_of[normalise(name) if id and name else row].append(row)
     members = list(rows_of.values())
     cells = {column: table.column(column) for column in columns}
     return [

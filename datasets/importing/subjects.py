@@ -30,7 +30,7 @@ from cbmtune.datasets.importing.splits import given_folds, given_splits, require
 from cbmtune.datasets.schema import Schema
 from cbmtune.datasets.spreadsheet.patient_columns import may_name_patients
 from cbmtune.datasets.spreadsheet.tables import Table
-from cbmtune.datasets.words import fold, tidy
+from cbmtune.datasets.words import normalise, tidy
 
 
 def build_cohort(table: Table, recipe: Recipe) -> Cohort:
@@ -172,12 +172,12 @@ def _given_groups(cells: Cells, ids: Sequence[str], findings: list[Finding]) -> 
 
 def _patient_columns(table: Table, recipe: Recipe, members: Members) -> dict[str, Names]:
     for name in recipe.not_patient:
-        if fold(name) not in map(fold, [*table.columns, HEADER_PATIENT]):
+        if normalise(name) not in map(normalise, [*table.columns, HEADER_PATIENT]):
             advice = nearest(name, filter(may_name_patients, [*table.columns, HEADER_PATIENT]))
             raise UserError(f"--not-patient has no effect: '{name}' groups nobody. {advice}")
     roles = [recipe.id, recipe.group, recipe.label, recipe.fold, recipe.split, *recipe.concepts]
-    others = set(map(fold, filter(None, [*roles, *recipe.not_patient])))
-    names = {fold(name): name for name in filter(may_name_patients, table.columns)}
+    others = set(map(normalise, filter(None, [*roles, *recipe.not_patient])))
+    names = {normalise(name): name for name in filter(may_name_patients, table.columns)}
     columns: dict[str, Names] = {}
     for name in (names[key] for key in sorted(names.keys() - others)):
         words = Cells.read(table, name, recipe, members).words
@@ -186,12 +186,12 @@ def _patient_columns(table: Table, recipe: Recipe, members: Members) -> dict[str
 
 
 def _unused_maps(table: Table, recipe: Recipe) -> list[Finding]:
-    """These are not refused, since one recipe may serve several tables."""
+    """Mapped values that never occur. They are allowed, since a recipe may serve many tables."""
     cases = []
     for name, rule in recipe.columns.items():
-        if rule.map and not rule.separators and fold(name) in map(fold, table.columns):
-            words = set(map(fold, set(table.column(name))))
-            cases += [f"{name}: '{old}'" for old in rule.map if fold(old) not in words]
+        if rule.map and not rule.separators and normalise(name) in map(normalise, table.columns):
+            words = set(map(normalise, set(table.column(name))))
+            cases += [f"{name}: '{old}'" for old in rule.map if normalise(old) not in words]
     return finding("unused-maps", "Values of --map that occur nowhere in their column", cases)
 
 

@@ -17,14 +17,14 @@ from cbmtune.datasets.images.steps import Steps
 from cbmtune.datasets.importing.cohort import Subject
 from cbmtune.datasets.importing.split_names import is_sealed
 from cbmtune.datasets.threads import in_threads
-from cbmtune.datasets.words import fold
+from cbmtune.datasets.words import normalise
 
 _BATCH = 32
 
 
 @dataclass(frozen=True, slots=True)
 class Survey:
-    """Of one subject's files."""
+    """The intensity readings and the DICOM patient ids of one subject's files."""
 
     readings: tuple[Reading, ...]
     patients: frozenset[str]
@@ -60,6 +60,6 @@ def _survey(steps: Steps, subject: Subject) -> Survey:
             start = stream.read(132)
             if start.endswith(b"DICM") or not is_always_eight_bit(start):
                 scan = open_image(stream)
-                patients.add(fold(scan.patient))
+                patients.add(normalise(scan.patient))
                 readings += [take_reading(scan, steps.frames, steps.window)] if scan.kind else []
     return Survey(tuple(readings), frozenset(patients - {""}))

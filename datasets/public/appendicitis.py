@@ -9,7 +9,7 @@ from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.public.files import find, locate, records
 from cbmtune.datasets.spreadsheet.readers import read_text
 from cbmtune.datasets.spreadsheet.tables import MissingColumn, Table, read_table
-from cbmtune.datasets.words import fold, tidy
+from cbmtune.datasets.words import normalise, tidy
 
 KEY = "US_Number"
 CONCEPTS = (
@@ -46,7 +46,7 @@ def load(folder: Path, given: Recipe) -> tuple[Table, Recipe]:
         images=f"US_Pictures/{{{KEY}}}*",
         id=KEY,
         label=label,
-        classes=_CLASSES.get(fold(label), []),
+        classes=_CLASSES.get(normalise(label), []),
         concepts=CONCEPTS,
         blank="absent",
         ultrasound=True,
@@ -62,10 +62,12 @@ def load(folder: Path, given: Recipe) -> tuple[Table, Recipe]:
 
     rules = {
         name: {
-            "map": {c: "no" if absent.match(fold(c)) else "yes" for c in table.column(name) if c}
+            "map": {
+                c: "no" if absent.match(normalise(c)) else "yes" for c in table.column(name) if c
+            }
         }
         for name in recipe.concepts
-        if (absent := _MEANS_ABSENT.get(fold(name)))
+        if (absent := _MEANS_ABSENT.get(normalise(name)))
     }
     codes = locate(path.parent, "test_set_codes.csv")
     test = {tidy(code) for row in records(codes) for code in row}
@@ -82,7 +84,7 @@ def _listed(path: Path | None) -> frozenset[str]:
     if path is None:
         return frozenset()
     if path.is_dir():
-        return frozenset(fold(file.name) for file in path.iterdir())
+        return frozenset(normalise(file.name) for file in path.iterdir())
     return frozenset(
-        fold(line.strip("\"', ").split("/")[-1]) for line in read_text(path).splitlines()
+        normalise(line.strip("\"', ").split("/")[-1]) for line in read_text(path).splitlines()
     )

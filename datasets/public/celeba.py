@@ -7,7 +7,7 @@ from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.public.files import check_width, find, locate, look_up, pairs, records
 from cbmtune.datasets.spreadsheet.tables import Table
-from cbmtune.datasets.words import fold
+from cbmtune.datasets.words import normalise
 
 _SPLITS = {"0": "train", "1": "val", "2": "test"}
 
@@ -18,8 +18,8 @@ def load(folder: Path, given: Recipe) -> tuple[Table, Recipe]:
     lines = [line for line in records(path) if len(line) > 1]
     if len(lines) < 2:
         raise UserError(f"{path} lists no images. Download it again.")
-    names, rows = [name for name in lines[0] if fold(name) != "image_id"], lines[1:]
-    if fold(given.label) not in map(fold, names):
+    names, rows = [name for name in lines[0] if normalise(name) != "image_id"], lines[1:]
+    if normalise(given.label) not in map(normalise, names):
         advice = nearest(given.label, names)
         raise UserError(f"CelebA needs --label, one of its attributes. {advice}")
     check_width(path, rows, 1 + len(names))
@@ -38,6 +38,6 @@ def load(folder: Path, given: Recipe) -> tuple[Table, Recipe]:
     recipe = given.with_defaults(
         images=f"{pictures.relative_to(folder)}/{{file}}",
         group="identity" if identities else None,
-        concepts=[name for name in names if fold(name) != fold(given.label)],
+        concepts=[name for name in names if normalise(name) != normalise(given.label)],
     )
     return Table(columns, files, [folder] * len(files), splits), recipe

@@ -51,7 +51,7 @@ def shifted(dataset: Dataset, shift: Shift, seed: int = 0) -> Dataset:
 def _following_the_label(
     data: Dataset, name: str, agreement: float, seed: int
 ) -> NDArray[np.bool_]:
-    """The most subjects among whom, in each class, the attribute equals the label at this rate."""
+    """The largest subset in which the attribute equals the label at this rate, in each class."""
     columns = data.schema.columns
     if name not in columns or len(data.schema.classes) != 2:
         advice = "It needs two classes." if name in columns else nearest(name, columns)

@@ -13,7 +13,7 @@ import numpy as np
 
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.spreadsheet.ods_merges import Merge, ods_merges
-from cbmtune.datasets.words import fold
+from cbmtune.datasets.words import normalise
 
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet
@@ -88,7 +88,11 @@ def _sheets(path: Path, chosen: str | None) -> list[tuple[str, Callable[[], Rows
     content, is_ods = _read_bytes(path), path.suffix.lower() == ".ods"
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        names = [name for name in book.sheet_names if chosen is None or fold(name) == fold(chosen)]
+        names = [
+            name
+            for name in book.sheet_names
+            if chosen is None or normalise(name) == normalise(chosen)
+        ]
         sheets = [book.get_sheet_by_name(name, load_merged_cells=not is_ods) for name in names]
         merges = ods_merges(content) if is_ods else {s.name: s.merged_cell_ranges for s in sheets}
     except (CalamineError, BadZipFile) as error:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.spreadsheet.patient_columns import may_name_patients, names_patients
 from cbmtune.datasets.spreadsheet.readers import OpenQuote, Rows, readings
-from cbmtune.datasets.words import fold
+from cbmtune.datasets.words import normalise
 
 _HEADER_WITHIN = 100
 
@@ -44,7 +44,7 @@ class Table:
         if name in self.columns:
             return self.columns[name]
         for key, cells in self.columns.items():
-            if fold(key) == fold(name):
+            if normalise(key) == normalise(name):
                 return cells
         raise MissingColumn(f"There is no column '{name}'. {nearest(name, self.columns)}")
 
@@ -53,14 +53,16 @@ def read_splits(paths: Mapping[str, Path], wanted: Sequence[str], sheet: str | N
     """Several tables as one, each of them a split."""
     tables = {split: read_table(path, wanted, sheet) for split, path in paths.items()}
     parts = list(tables.values())
-    names = {fold(name): name for part in reversed(parts) for name in part.columns}
-    common = set(names).intersection(*(map(fold, part.columns) for part in parts))
+    names = {normalise(name): name for part in reversed(parts) for name in part.columns}
+    common = set(names).intersection(*(map(normalise, part.columns) for part in parts))
 
     def cells(part: Table, name: str) -> Sequence[str]:
         """A table may lack the column of patients, or call it something else."""
-        if fold(name) in map(fold, part.columns):
+        if normalise(name) in map(normalise, part.columns):
             return part.column(name)
-        others = (own for own in part.columns if fold(own) not in common and names_patients(own))
+        others = (
+            own for own in part.columns if normalise(own) not in common and names_patients(own)
+        )
         stand_in = next(others, None) if names_patients(name) else None
         return part.columns[stand_in] if stand_in else [""] * len(part)
 
@@ -106,11 +108,11 @@ class _Header:
 
     @classmethod
     def find(cls, source: str, rows: Callable[[], Rows], wanted: Sequence[str]) -> "_Header":
-        sought = {fold(name) for name in wanted}
+        sought = {normalise(name) for name in wanted}
         best = cls(source, rows, 0, [], (0, 0))
         with suppress(OpenQuote):  # It may be the delimiter that is wrong.
             for number, row in enumerate(islice(rows(), _HEADER_WITHIN), 1):
-                names = {fold(cell) for cell in row} - {""}
+                names = {normalise(cell) for cell in row} - {""}
                 if (merit := (len(sought & names), len(names))) > best.merit:
                     best = cls(source, rows, number, [cell.strip() for cell in row], merit)
                 if sought <= names:
@@ -118,7 +120,7 @@ class _Header:
         return best
 
     def position(self, name: str) -> int:
-        alike = [at for at, each in enumerate(self.names) if fold(each) == fold(name)]
+        alike = [at for at, each in enumerate(self.names) if normalise(each) == normalise(name)]
         found = [at for at in alike if self.names[at] == name] or alike
         if not self.names:
             raise UserError(f"{self.source} is empty. Check that it is the right file.")

@@ -18,7 +18,7 @@ from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.shifts.shift import Shift
-from cbmtune.datasets.words import fold
+from cbmtune.datasets.words import normalise
 from cbmtune.tuning.api.site_data import (
     NameMaps,
     ScoredData,
@@ -139,7 +139,7 @@ def _evaluate(
 
 
 def _column(dataset: Dataset, name: str) -> tuple[str, Array]:
-    own = next((kept for kept in dataset.kept if fold(kept) == fold(name)), None)
+    own = next((kept for kept in dataset.kept if normalise(kept) == normalise(name)), None)
     if own is None:
         others = f"{nearest(name, dataset.kept)} Or import" if dataset.kept else "Import"
         raise UserError(f"{dataset.uri} has no kept column '{name}'. {others} it with --keep.")
