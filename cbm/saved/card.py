@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.timm_config import TimmConfig
-from cbmtune.cbm.evaluation.calibration import Calibrator
+from cbmtune.cbm.evaluation.calibration import Calibration, Calibrator
 from cbmtune.cbm.interventions.bottleneck import Scale
 from cbmtune.cbm.interventions.effects import Effect
 from cbmtune.cbm.precision import Precision
@@ -95,6 +95,8 @@ class Card(Frozen):
     scales: tuple[Scale, ...] = Field(min_length=1)
     """One for each member: a refitted model has one, and an ensemble one for each fold."""
     decision: Calibrator = Calibrator()
+    rescaling: Calibration | None = None
+    """Takes a refit's logits to the scale of the fold models, on which `decision` was fitted."""
     evidence: Evidence | None = None
     effects: tuple[Effect, ...] = ()
     untested: str = "it does not come from a run"
@@ -104,3 +106,13 @@ class Card(Frozen):
     @property
     def needs_masks(self) -> bool:
         return self.preparation.cut or self.config.silhouette
+
+    @property
+    def calibrator(self) -> Calibrator:
+        """`rescaling` and then `decision`, as one step."""
+        first, then = self.rescaling, self.decision.calibration
+        if not (first and then):
+            return self.decision
+        offsets = np.multiply(first.offsets, then.slope) + then.offsets
+        both = Calibration(slope=first.slope * then.slope, offsets=tuple(offsets.tolist()))
+        return self.decision.model_copy(update={"calibration": both})

@@ -163,7 +163,7 @@ class Model:
         for member, scale, *own in zip(self.members, card.scales, *answers, strict=True):
             head = copy.deepcopy(member.heads.upper).cpu()
             bottlenecks.append(Bottleneck(head, Logits.joined(own), card.meaning, scale))
-        return Ensemble(bottlenecks, card.decision)
+        return Ensemble(bottlenecks, card.calibrator)
 
     def _frozen(self, subjects: Iterator[Array]) -> Iterator[FeatureLoader]:
         """The output of the encoder's frozen part, for a few subjects at a time."""

@@ -18,6 +18,7 @@ from cbmtune.cbm.precision import Precision, native_precision
 from cbmtune.cbm.saved import outlines
 from cbmtune.cbm.saved.card import Card, TrainingData
 from cbmtune.cbm.saved.model import Model, Weights, frozen_state, short_hashes
+from cbmtune.cbm.saved.rescaling import LogitMoments, rescaling
 from cbmtune.cbm.stages import restore, start_stage, target_inputs
 from cbmtune.cbm.training.batches import Member
 from cbmtune.cbm.training.features import FeatureCache, OnProgress
@@ -35,16 +36,21 @@ def refit(
     on_epoch: Callable[[], object] = lambda: None,
     precision: Precision | None = None,
     on_progress: OnProgress = lambda *_: None,
+    folds: Sequence[LogitMoments] = (),
 ) -> Model:
-    """Train on every subject, in `precision` or else in the one that is quickest here."""
+    """Train on every subject, in `precision` or else in the one that is quickest here.
+
+    The model's logits are rescaled to those of the `folds`, if any are given.
+    """
     device = default_device()
     inputs = FeatureCache(dataset, precision or native_precision(device.type == "cuda"), device)
     inputs.on_progress = on_progress
     # Training seeds torch's global generators, which are the caller's.
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        return assemble(
-            config, inputs, pretrained, [_fit(config, inputs, pretrained, seed, on_epoch)]
-        )
+        weights, scale, moments = _fit(config, inputs, pretrained, seed, on_epoch)
+        model = assemble(config, inputs, pretrained, [(weights, scale)])
+    card = model.card.model_copy(update={"rescaling": rescaling(moments, folds)})
+    return replace(model, card=card)
 
 
 def _fit(
@@ -53,14 +59,13 @@ def _fit(
     pretrained: Pretrained,
     seed: int,
     on_epoch: Callable[[], object],
-) -> tuple[Weights, Scale]:
+) -> tuple[Weights, Scale, LogitMoments]:
     everyone = np.arange(len(inputs.dataset))
     member, trained = Member(config, everyone, (seed,)), list[Stack]()
     for stage in config.stages:
         stack = start_stage([member], stage, inputs, pretrained, lambda: target_inputs(trained[0]))
-        for epoch in range(
-            1, 1 + (config.concept_epochs if stage == "concepts" else config.epochs)
-        ):
+        epochs = config.concept_epochs if stage == "concepts" else config.epochs
+        for epoch in range(1, epochs + 1):
             stack.train(epoch)
             if not np.isfinite(stack.losses()[0]):
                 raise UserError(f"Training diverged in epoch {epoch}. Lower the learning rate.")
@@ -68,7 +73,8 @@ def _fit(
         trained.append(stack)
     whole = restore(member, "joint", inputs, pretrained, (stack.weights(0) for stack in trained))
     [logits] = whole.predict([everyone])
-    return whole.weights(0), Bottleneck.of(whole, 0, logits, everyone[:0]).scale
+    scale = Bottleneck.of(whole, 0, logits, everyone[:0]).scale
+    return whole.weights(0), scale, LogitMoments.of(logits.classes)
 
 
 def with_effects(model: Model, dataset: Dataset, folds: Sequence[Bottleneck]) -> Model:
@@ -76,8 +82,8 @@ def with_effects(model: Model, dataset: Dataset, folds: Sequence[Bottleneck]) ->
     card, chosen = model.card, evenly_spaced(len(dataset))
     if not card.config.kind.has_concepts:
         return model
-    pixels, offsets = dataset.pixels(*card.config.framing), dataset.offsets
-    own = effects(model.encode_subjects(pixels[offsets[at] : offsets[at + 1]] for at in chosen))
+    decode, offsets = dataset.decoder(*card.config.framing), dataset.offsets.tolist()
+    own = effects(model.encode_subjects(decode(offsets[at], offsets[at + 1]) for at in chosen))
     each = [effects(Ensemble([fold], card.decision)) for fold in folds]
     listed = tuple(list_effects(card.meaning, own, each))
     return replace(model, card=card.model_copy(update={"effects": listed}))

@@ -170,7 +170,8 @@ def _model(
     inputs = FeatureCache(dataset, precision or "float32", default_device())
     folds = list(validated.folds(inputs)) if validated and validated.has_weights else []
     if found["ensemble"]:
-        model = assemble(config, inputs, pretrained, [(own, fold.scale) for own, fold, _ in folds])
+        members = [(fold.weights, fold.bottleneck.scale) for fold in folds]
+        model = assemble(config, inputs, pretrained, members)
     else:
         total = config.epochs + config.concept_epochs * (config.stages[0] == "concepts")
         with progress("epochs") as update:
@@ -183,6 +184,9 @@ def _model(
             def on_epoch() -> None:
                 update(next(done), total)
 
-            model = refit(config, dataset, pretrained, seed, on_epoch, precision, on_progress)
+            moments = [fold.moments for fold in folds]
+            model = refit(
+                config, dataset, pretrained, seed, on_epoch, precision, on_progress, moments
+            )
     model = replace(model, card=model.card.model_copy(update=found))
-    return with_effects(model, dataset, [fold for _, fold, _ in folds])
+    return with_effects(model, dataset, [fold.bottleneck for fold in folds])

@@ -14,6 +14,7 @@ from cbmtune.cbm.interventions.bottleneck import Bottleneck
 from cbmtune.cbm.plugins import code_digest, is_import_path
 from cbmtune.cbm.saved.card import Evidence
 from cbmtune.cbm.saved.model import Weights
+from cbmtune.cbm.saved.rescaling import LogitMoments
 from cbmtune.cbm.stages import restore
 from cbmtune.cbm.training.batches import Member
 from cbmtune.cbm.training.features import FeatureCache
@@ -28,6 +29,16 @@ from cbmtune.tuning.state.summary import read_summary
 def fold_member(run: Run, config: Config, fold: int) -> Member:
     """The stack member that is this configuration's model on a fold of the run."""
     return Member(config, run.read_split().training(fold), run.fold_seed(fold))
+
+
+@dataclass(frozen=True)
+class FoldModel:
+    """One fold's model. `bottleneck` holds its logits for its validation `subjects`."""
+
+    weights: Weights
+    bottleneck: Bottleneck
+    subjects: Array
+    moments: LogitMoments
 
 
 @dataclass(frozen=True)
@@ -75,10 +86,7 @@ class CrossValidatedModel:
     def has_weights(self) -> bool:
         return not artifacts.missing(self.run, artifacts.weight_files(self.result))
 
-    def folds(
-        self, inputs: FeatureCache, mc_dropout: bool = False
-    ) -> Iterator[tuple[Weights, Bottleneck, Array]]:
-        """Each fold's weights, its bottleneck on its validation subjects, and those subjects."""
+    def folds(self, inputs: FeatureCache, mc_dropout: bool = False) -> Iterator[FoldModel]:
         run, config, everyone = self.run, self.result.config, np.arange(len(self.dataset))
         for fold, subjects in enumerate(run.read_folds()):
             member = fold_member(run, config, fold)
@@ -88,7 +96,8 @@ class CrossValidatedModel:
             stack = restore(member, "joint", inputs, run.pretrained(config), stages)
             [logits] = stack.predict([everyone], mc_dropout)
             weights = {name: tensor.cpu() for name, tensor in stack.weights(0).items()}
-            yield weights, Bottleneck.of(stack, 0, logits, subjects), subjects
+            moments = LogitMoments.of(logits.classes[member.subjects])
+            yield FoldModel(weights, Bottleneck.of(stack, 0, logits, subjects), subjects, moments)
 
     def decision(self, aim: Aim | None = None) -> tuple[Calibrator, Evidence]:
         """The calibration and threshold that its out-of-fold predictions give, and its scores."""

@@ -103,6 +103,6 @@ def _out_of_fold(
     """Each fold's model and validation subjects, calibrated as `train` would calibrate it."""
     decision, _ = validated.decision()
     return [
-        (Ensemble([own], decision), held)
-        for _, own, held in validated.folds(inputs, mc_dropout=True)
+        (Ensemble([fold.bottleneck], decision), fold.subjects)
+        for fold in validated.folds(inputs, mc_dropout=True)
     ]

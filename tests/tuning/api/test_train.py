@@ -104,7 +104,7 @@ def test_the_answer_the_card_and_the_report_give_reasons(local, make_data, tmp_p
         total = answer["baseline"] + sum(answer["contributions"].values())
         assert total == pytest.approx(np.log(yes / no))
     assert after["contributions"]["bright"] < 0 < after["before"]["contributions"]["bright"]
-    assert "(before your corrections: yes)" in typed("predict", model, *words)
+    assert "Prediction: no (before your corrections: yes)" in typed("predict", model, *words)
 
 
 def test_an_encoder_whose_weights_changed_meets_no_cached_features(
@@ -125,6 +125,14 @@ def test_an_encoder_whose_weights_changed_meets_no_cached_features(
     model = cbmtune.train(local.out, "changed", trust=True)
     assert "has changed" in model.card.untested
     assert cbmtune.evaluate(model, data).scores["auroc"].value > 0.9
+
+
+def test_a_refit_of_any_seed_suits_the_threshold_of_its_folds(local, make_data, tmp_path):
+    """A few epochs rank these subjects perfectly, but leave the logits where the seed put them."""
+    local(ONE, data=(data := make_data()), sampler="grid")
+    for seed in range(3):
+        cbmtune.train(local.out, tmp_path / str(seed), seed=seed)
+        assert cbmtune.evaluate(tmp_path / str(seed), data).scores["accuracy"].value > 0.9
 
 
 def test_one_fold_makes_an_ensemble(local, make_data, tmp_path, monkeypatch):
