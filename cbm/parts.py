@@ -57,10 +57,14 @@ class Heads(nn.Module):
         dropout: Tensor | None = None,
         known: Tensor | None = None,
     ) -> Outputs:
+        out = self.concepts(views, present, dropout)
+        return out if self.upper is None else self.upper(out, known)
+
+    def concepts(self, views: Tensor, present: Tensor, dropout: Tensor | None = None) -> Outputs:
+        """Everything below the bottleneck."""
         if self.lower is None:
             logits, side = views[:, :, 0].tensor_split([self.columns], -1)
-            out = Outputs(logits, side if side.numel() else None)
-        else:
-            views = views if self.standardiser is None else self.standardiser(views)
-            out = self.lower(views, present, dropout)
-        return out if self.upper is None else self.upper(out, known)
+            return Outputs(logits, side if side.numel() else None)
+        views = views if self.standardiser is None else self.standardiser(views)
+        out: Outputs = self.lower(views, present, dropout)
+        return out

@@ -102,6 +102,10 @@ class Encoder(nn.Module):
         with self._autocast():
             return self._through(self.tail, rows).float().reshape(-1, self.width)
 
+    def whole(self, pixels: Tensor) -> Tensor:
+        """Both parts in one pass that gradients can go through, from pixels to [V, width]."""
+        return self._vectors(self._normalise(pixels, None), self.mirror)
+
     def train(self, mode: bool = True) -> Self:
         """Only the trained part ever leaves evaluation mode."""
         super().train(False)

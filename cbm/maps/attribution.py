@@ -1,0 +1,185 @@
+"""Maps of where in a subject's views a model sees each concept.
+
+A patch's score is the gradient of the concept's logit times the patch's feature vector, less the
+vector that a blank view has there. Without that, borders and position embeddings would light up in
+every image. A user's own encoder may move pixels about in ways that its layers do not show, so its
+maps come from occlusion.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cbmtune.cbm.encoders.backbones import Plain
+from cbmtune.cbm.encoders.encoder import Encoder, Encoders
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.parts import Heads
+from cbmtune.cbm.saved.card import Card
+from cbmtune.cbm.saved.model import Model
+from cbmtune.cluster.errors import UserError
+
+SIZE = 64
+"""The side of a map."""
+_OCCLUSION_GRID = 8
+
+
+def require_maps(card: Card) -> None:
+    if not card.config.kind.competes:
+        raise UserError(f"{card.config.model} predicts no concepts from images, so it has no maps.")
+
+
+def concept_maps(model: Model, pixels: Array) -> Array:
+    """[V, K, SIZE, SIZE] for one subject's views [V, S, S, 3 or 4] and each concept column.
+
+    A map covers its whole square view, before any zoom. It is above 0 where a place argues for the
+    concept more than the view's average place does, and 0 where the model does not look.
+    """
+    require_maps(model.card)
+    config, first = model.card.config, model.members[0].encoder.each[0]
+    read = torch.tensor(pixels[: 1 if config.fusion == "first" else None], device=first.mean.device)
+    groups: dict[Encoders, list[Heads]] = {}
+    for member in model.members:  # Frozen members share an encoder, which then runs only once.
+        groups.setdefault(member.encoder, []).append(member.heads)
+    layer = _patch_layer(first, read[:1])
+    method = _by_occlusion if layer is None else partial(_by_gradient, layer)
+    scores = torch.stack([method(*group, read) for group in groups.items()]).mean(0).cpu()
+    scores -= scores.mean((-2, -1), keepdim=True)
+
+    # The picture was zoomed, and any silhouette was not.
+    rim = round(SIZE * (1 - 1 / config.zoom) / 2)
+    maps = functional.pad(_resized(scores[:, 0], SIZE - 2 * rim), [rim] * 4)
+    if config.silhouette:
+        maps += _resized(scores[:, 1], SIZE)
+    return np.pad(maps.numpy(), [(0, len(pixels) - len(read)), (0, 0), (0, 0), (0, 0)])
+
+
+def _resized(maps: Tensor, side: int) -> Tensor:
+    return functional.interpolate(maps, (side, side), mode="bilinear", antialias=True)
+
+
+def _copies(encoders: Encoders, view: int) -> list[Encoder]:
+    """Those that read a subject's view of this number, one for each branch."""
+    return encoders.each[min(view, encoders.positions - 1) :: encoders.positions]
+
+
+def _encode(encoders: Encoders, view: int, pixels: Tensor) -> Tensor:
+    return torch.cat([copy.whole(pixels) for copy in _copies(encoders, view)], 1)
+
+
+def _vectors(encoders: Encoders, pixels: Tensor) -> Tensor:
+    """[V, D] for a subject's views."""
+    return torch.cat([_encode(encoders, *view) for view in enumerate(pixels[:, None])])
+
+
+def _blank(pixels: Tensor) -> Tensor:
+    """Each view in its median colour, with no silhouette."""
+    colours = pixels.flatten(1, 2).median(1).values
+    colours[:, 3:] = 0
+    return colours[:, None, None].expand_as(pixels)
+
+
+def _logits(members: Sequence[Heads], vectors: Tensor) -> Tensor:
+    """[B, K] the members' mean concept logits, from view vectors [B, V, D]."""
+    present = vectors.new_ones(1, *vectors.shape[:2], dtype=torch.bool)
+    return torch.cat([heads.concepts(vectors[None], present).concepts for heads in members]).mean(0)
+
+
+def _as_patches(output: Tensor) -> Tensor | None:
+    """[B, side, side, C] from a layer's output, if that is a square of feature vectors."""
+    if output.ndim == 3 and (side := math.isqrt(output.shape[1])) > 1:
+        return output[:, -side * side :].unflatten(1, (side, side))  # Class tokens come first.
+    if output.ndim == 4 and output.shape[2] == output.shape[3] > 1:
+        return output.permute(0, 2, 3, 1)
+    if output.ndim == 4 and output.shape[1] == output.shape[2] > 1:
+        return output
+    return None
+
+
+@torch.enable_grad()
+def _patch_layer(encoder: Encoder, pixels: Tensor) -> str | None:
+    """The name of the last layer whose patches have an effect on the encoder's vector.
+
+    In a transformer that reads its class token, that lies before the last attention.
+    """
+    if isinstance(encoder.network, Plain):
+        return None
+    outputs: list[tuple[str, Tensor]] = []
+
+    def note(name: str, output: object) -> None:
+        if isinstance(output, Tensor) and len(output) == encoder.looks and output.requires_grad:
+            outputs.append((name, output))
+
+    with ExitStack() as hooks:
+        for name, module in encoder.network.named_modules():
+            # These pass on attention weights too, which are square and are no picture.
+            if not isinstance(module, nn.Dropout | nn.Identity | nn.Softmax):
+                hooks.enter_context(module.register_forward_hook(_hook(partial(note, name))))
+        vector = encoder.whole(pixels.float().requires_grad_())
+    names = [name for name, _ in outputs]
+    probe = torch.linspace(-1, 2, vector.numel(), device=vector.device).view_as(vector)
+    for name, output in reversed(outputs):
+        runs_once = names.count(name) == 1 + encoder.mirror
+        if runs_once and _as_patches(output) is not None:
+            (gradient,) = torch.autograd.grad(vector, output, probe, True, materialize_grads=True)
+            if (patches := _as_patches(gradient)) is not None and patches.any():
+                return name
+    return None
+
+
+def _hook(function: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor | None]:
+    return lambda module, inputs, output: function(output)
+
+
+@torch.enable_grad()
+def _by_gradient(layer: str, encoders: Encoders, members: list[Heads], pixels: Tensor) -> Tensor:
+    """[V, looks, K, side, side], where the second look is at the silhouette."""
+    outputs: list[Tensor] = []
+
+    def keep(output: Tensor) -> Tensor:
+        outputs.append(output.detach().requires_grad_())
+        return outputs[-1].clone()  # The next layer may work in place.
+
+    with ExitStack() as hooks:
+        for copy in encoders.each:
+            module: nn.Module = copy.network.get_submodule(layer)
+            hooks.enter_context(module.register_forward_hook(_hook(keep)))
+        with torch.no_grad():
+            _vectors(encoders, _blank(pixels))
+        blank = torch.cat(outputs).detach().float()
+        outputs.clear()
+        vectors = _vectors(encoders, pixels)
+    changes, columns = torch.cat(outputs).detach() - blank, []
+    for logit in _logits(members, vectors[None])[0]:
+        gradients = torch.autograd.grad(logit, outputs, retain_graph=True, materialize_grads=True)
+        patches = _as_patches(torch.cat(gradients) * changes)
+        assert patches is not None
+        columns.append(patches.sum(-1))
+    first = encoders.each[0]
+    passes = torch.stack(columns, 1).unflatten(0, (len(pixels), -1, 1 + first.mirror, first.looks))
+    scores = passes.sum(1)  # Over the branches
+    return scores[:, 0] + scores[:, 1].flip(-1) if first.mirror else scores[:, 0]
+
+
+@torch.no_grad()
+def _by_occlusion(encoders: Encoders, members: list[Heads], pixels: Tensor) -> Tensor:
+    """As `_by_gradient`: how far each logit falls when a square of the view is made blank."""
+    vectors = _vectors(encoders, pixels)
+    grid, size = _OCCLUSION_GRID, pixels.shape[1]
+    cells = (torch.arange(size, device=pixels.device) + 0.5) * grid / size
+    bands = (cells - torch.arange(grid, device=pixels.device)[:, None] - 0.5).abs() < 1
+    channels = torch.arange(pixels.shape[-1], device=pixels.device)
+    falls = []
+    for at, (view, blank) in enumerate(zip(pixels, _blank(pixels), strict=True)):
+        for look in [channels < 3, channels == 3][: encoders.each[0].looks]:
+            for rows in bands:
+                hidden = (rows[:, None] & bands[:, None])[..., None] & look
+                changed = vectors.repeat(grid, 1, 1)
+                changed[:, at] = _encode(encoders, at, torch.where(hidden, blank, view))
+                falls.append(_logits(members, vectors[None]) - _logits(members, changed))
+    return torch.stack(falls).unflatten(0, (len(pixels), -1, grid)).movedim(-1, 2)

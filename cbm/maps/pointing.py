@@ -1,0 +1,51 @@
+"""The pointing game (Zhang et al. 2018): how often a concept's map peaks inside the mask."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.maps.attribution import SIZE, concept_maps
+from cbmtune.cbm.saved.model import Model
+from cbmtune.datasets.dataset import Dataset
+
+MOST_SUBJECTS = 300
+
+
+@dataclass(frozen=True)
+class Pointings:
+    """One concept's results, for the n subjects that have both it and a mask."""
+
+    subjects: Array
+    """[n] their places in the data set."""
+    hits: Array
+    """[n] whether the peak lies in the subject's mask."""
+    areas: Array
+    """[n] the mask's share of the subject's views."""
+    swapped: Array
+    """[n] the share of the other subjects' peaks that lie in this mask."""
+
+
+def pointings(model: Model, dataset: Dataset) -> Iterator[tuple[str, Pointings]]:
+    """For each concept that is not continuous. `dataset` has masks, and the model's concepts."""
+    chosen = np.random.default_rng(0).permutation(len(dataset)) < MOST_SUBJECTS
+    decode, found = dataset.decoder(*model.card.config.framing), []
+    outlines = dataset.where(chosen).subject_masks(SIZE)
+    for at, mask in zip(np.flatnonzero(chosen), outlines, strict=True):
+        if mask.any():
+            maps = concept_maps(model, decode(*dataset.offsets[at : at + 2].tolist()))
+            found.append((at, mask, maps.swapaxes(0, 1).reshape(-1, mask.size).argmax(1)))
+    for concept, columns in zip(dataset.schema.concepts, dataset.schema.slices, strict=True):
+        own = [
+            (at, mask, peak)
+            for at, mask, peaks in found
+            for peak in peaks[columns][dataset.concepts[at, columns] == 1]
+        ]
+        if concept.kind != "continuous" and len(own) > 1:
+            subjects, masks, peaks = zip(*own, strict=True)
+            # Row i tries every peak on mask i. A peak in a view that it lacks goes to another.
+            inside = np.stack([mask.take(peaks, mode="wrap") for mask in masks])
+            hits, areas = inside.diagonal(), np.array([mask.mean() for mask in masks])
+            swapped = (inside.sum(1) - hits) / (len(own) - 1)
+            yield concept.name, Pointings(np.array(subjects), hits, areas, swapped)
