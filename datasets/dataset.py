@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage.uris import Store, open_store
@@ -111,6 +112,12 @@ class Dataset:
     def sample(self, views: NDArray[np.int64], size: int) -> NDArray[np.uint8]:
         """`pixels(size)[views]` for a few views in rising order, without decoding the rest."""
         return _Reader(self, "views").read(views, size)
+
+    def pictures(self, start: int, stop: int) -> list[Image.Image]:
+        """Consecutive views for a person to look at: as they are stored, or as a shift paints them."""
+        if self.paint:
+            return list(map(Image.fromarray, self.paint(self.preparation.size, start, stop)))
+        return list(map(stored_image, _Reader(self, "views").encoded(np.arange(start, stop))))
 
     def signatures(self) -> Signatures:
         """[V, 1 or 2, WIDTH] of the views as they were imported, for finding copies of them."""

@@ -13,7 +13,7 @@ import click
 from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.cli.runs import choice_options
 
-_TRUST = click.option("--trust", is_flag=True, help="Let it import the user's code that it names.")
+TRUST = click.option("--trust", is_flag=True, help="Let it import the user's code that it names.")
 _SPLIT = click.option("--split", help="Default: the sealed splits, or all subjects if none is.")
 _MAPS = {
     "class": ("DATA=MODEL", "Match a class of the data with one of the model's."),
@@ -27,7 +27,7 @@ _PREDICT_OPTIONS = {
 }
 
 
-def _map_options(command: Callable[..., None]) -> Callable[..., None]:
+def map_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds --map-class, --map-concept and --map-value, and passes them on as `names`."""
 
     @wraps(command)
@@ -72,7 +72,7 @@ def _pairs(words: tuple[str, ...], option: str, form: str) -> dict[str, str]:
 @click.option("--sensitivity", type=float, metavar="RATE", help="Set the threshold to reach this.")
 @click.option("--specificity", type=float, metavar="RATE", help="Or this.")
 @choice_options
-@_TRUST
+@TRUST
 def train_command(words: tuple[str, ...], **options: Any) -> None:
     """Make a model from a run's winner, or from a YAML configuration.
 
@@ -116,8 +116,8 @@ def train_command(words: tuple[str, ...], **options: Any) -> None:
 @click.option("--sheet", help="The table's sheet.")
 @click.option("--data", help="Predict for every subject of this imported data set.")
 @click.option("--split", help="Only this split of --data.")
-@_map_options
-@_TRUST
+@map_options
+@TRUST
 def predict_command(
     model: str, paths: tuple[str, ...], known: tuple[str, ...], trust: bool, **options: Any
 ) -> None:
@@ -202,8 +202,8 @@ def _write(rows: Iterator[dict[str, object]], out: str, source: str = "") -> Non
 @click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
 @click.option("--hard", is_flag=True, help="Round the predicted concepts to 0 or 1.")
 @click.option("--impurity", is_flag=True, help="Add the oracle impurity score.")
-@_map_options
-@_TRUST
+@map_options
+@TRUST
 def evaluate_command(model: str, words: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Score a model on subjects that it has not seen.
 
@@ -231,8 +231,8 @@ def evaluate_command(model: str, words: tuple[str, ...], as_json: bool, **option
 @click.option("--error", default=0.0, help="How often the supervisor is wrong.")
 @click.option("--mix", nargs=3, default=(1.0, 1.0, 1.0), help="Weights of CUS, CWS and SCS.")
 @click.option("--json", "as_json", is_flag=True, help="Print every count, by class, as JSON.")
-@_map_options
-@_TRUST
+@map_options
+@TRUST
 def interventions_command(source: str, as_json: bool, **options: Any) -> None:
     """Show how the score changes as concepts are corrected, in several orders."""
     from cbmtune.tuning.api.interventions import interventions
