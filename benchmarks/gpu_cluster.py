@@ -7,7 +7,8 @@ It needs about 12 GB of memory, for the actors. The second search has 16 finalis
 which is enough work for GPUs to be shared.
 
 There is GPU work from when the driver gives out a GPU task until it ends. "Busy" is the share of
-all eight GPUs' time, during that, in which they ran a task. The actors' start counts as idle.
+all eight GPUs' time, during that, in which they ran a task. It is given with the start of actors
+counted as idle, and as busy: here 72 of them start on a few real cores.
 """
 
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ from cbmtune.cbm.gpu_probe import Gpu
 from cbmtune.tuning.search.tasks import FeatureTask, FitTask, Outcome, Task
 
 CPUS, GPUS, SUBJECTS = 64, 8, 1000
-FEATURE_SECONDS, HEAD_SECONDS, FINE_TUNING_SECONDS = 160, 4, 100
+FEATURE_SECONDS, HEAD_SECONDS, FINE_TUNING_SECONDS = 160, 4, 90
 """One set of features on one GPU; one fold of a head on a core; one fold of a finalist."""
 SEARCHES = {"Default": {}, "16 finalists": {"finalists": 16, "prune": False, "trials": 32}}
 
@@ -57,21 +58,23 @@ def measure(rows: pd.DataFrame) -> str:
     on_gpu = rows[rows.gpu != ""]
     needless = on_gpu[~(on_gpu.fine_tunes | (on_gpu.kind == "FeatureTask"))]
     times = np.arange(on_gpu.issued.min(), on_gpu.ended.max(), 0.1)[:, None]
-    pending = ((times >= on_gpu.issued.to_numpy()) & (times < on_gpu.ended.to_numpy())).any(1)
+    issued = (times >= on_gpu.issued.to_numpy()) & (times < on_gpu.ended.to_numpy())
+    pending, gpu_of = issued.any(1), np.eye(GPUS)[on_gpu.gpu.astype(int)]
     running = (times >= on_gpu.began.to_numpy()) & (times < on_gpu.ended.to_numpy())
-    load = running @ np.eye(GPUS)[on_gpu.gpu.astype(int)]
+    load = running @ gpu_of
     lopsided = (load.min(1) == 0) & (load.max(1) > 1)
     busy = (load[pending] > 0).mean()
+    held = ((issued @ gpu_of)[pending] > 0).mean()
     return (
         f"{len(rows) - len(on_gpu)} | {len(on_gpu)} | {len(needless)} | {load.max():.0f} | "
-        f"{lopsided.sum() / 10:.0f} s of {pending.sum() / 10:.0f} | {busy:.0%}"
+        f"{lopsided.sum() / 10:.0f} s of {pending.sum() / 10:.0f} | {busy:.0%} | {held:.0%}"
     )
 
 
 def table(folder: Path) -> Iterator[str]:
     yield (
         "| Search | Tasks on CPUs | On GPUs | Of those, needlessly | Most on one GPU "
-        "| A GPU idle beside a shared one | Busy |\n|---|---|---|---|---|---|---|"
+        "| A GPU idle beside a shared one | Busy | With starting actors |\n" + "|---" * 8 + "|"
     )
     data, card = import_noise(folder), Gpu(name="declared", bytes=80 * 2**30, bfloat16=True)
     with (
@@ -85,4 +88,5 @@ def table(folder: Path) -> Iterator[str]:
 
 if __name__ == "__main__":
     with declared_node(CPUS, GPUS) as scratch:
-        print("\n".join(list(table(scratch))))
+        for line in table(scratch):
+            print(line, flush=True)
