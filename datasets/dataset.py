@@ -114,7 +114,7 @@ class Dataset:
         return _Reader(self, "views").read(views, size)
 
     def pictures(self, start: int, stop: int) -> list[Image.Image]:
-        """Consecutive views for a person to look at: as they are stored, or as a shift paints them."""
+        """Consecutive views for a person to look at: as stored, or as a shift paints them."""
         if self.paint:
             return list(map(Image.fromarray, self.paint(self.preparation.size, start, stop)))
         return list(map(stored_image, _Reader(self, "views").encoded(np.arange(start, stop))))
