@@ -3,7 +3,8 @@
     python benchmarks/statistics_scale.py [SIZE ...]
 
 It fills a run's ledger with random fits of 8 epoch counts each, none of them pruned. A new process
-then reads the ledger, corrects the score, and writes the results and the report.
+then reads the ledger, corrects the score, and writes the results and the report. Last come `status`
+and `best`.
 """
 
 import resource
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -94,3 +96,7 @@ if __name__ == "__main__":
             with tempfile.TemporaryDirectory() as folder:
                 fill(size, folder)
                 subprocess.run([sys.executable, __file__, "finish", size, folder], check=True)
+                for command in ("status", "best"):
+                    started, program = time.monotonic(), Path(sys.executable).with_name("cbm-tune")
+                    subprocess.run([program, command, folder], check=True, capture_output=True)
+                    print(f"  {command}: {time.monotonic() - started:.2f} s by the clock")

@@ -42,7 +42,9 @@ def priorities(
     certainties: Array | None = None,
 ) -> Array:
     """[n, G] k1 CUS + k2 CWS + k3 SCS, where SCS is the supervisor's certainty [n, K]."""
-    scores = mix[0] * uncertainty(bottleneck) + mix[1] * influence(bottleneck)
+    scores = mix[0] * uncertainty(bottleneck)
+    if mix[1]:  # It takes a backward pass for each class.
+        scores = scores + mix[1] * influence(bottleneck)
     if certainties is None:
         return scores
     return scores + mix[2] * _by_concept(np.nan_to_num(certainties), bottleneck.schema)

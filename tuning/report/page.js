@@ -73,6 +73,11 @@ for (const event of ["beforeprint", "afterprint"]) {
   addEventListener(event, () => {
     document.body.classList.toggle("printing", event === "beforeprint");
     plots.forEach(draw);
+    // A table that is too wide for the paper shrinks, so that no number has to break.
+    for (const table of document.querySelectorAll("table")) {
+      table.style.zoom = 1;
+      if (event === "beforeprint") table.style.zoom = Math.min(1, table.parentElement.clientWidth / table.offsetWidth);
+    }
   });
 }
 

@@ -1,7 +1,7 @@
 """What a run holds of one configuration: its fold models and its out-of-fold predictions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from safetensors.torch import load
@@ -94,7 +94,12 @@ class CrossValidatedModel:
                 load(artifacts.read(run, n)) for n in artifacts.weight_names(self.result, fold)
             )
             stack = restore(member, "joint", inputs, run.pretrained(config), stages)
-            [logits] = stack.predict([everyone], mc_dropout)
+            [logits] = stack.predict([everyone])
+            if mc_dropout:  # Its many passes are needed only for the validation subjects.
+                [own] = stack.predict([subjects], mc_dropout)
+                dropped = np.zeros((len(everyone), own.dropped.shape[1]), np.float32)
+                dropped[subjects] = own.dropped
+                logits = replace(logits, dropped=dropped)
             weights = {name: tensor.cpu() for name, tensor in stack.weights(0).items()}
             moments = LogitMoments.of(logits.classes[member.subjects])
             yield FoldModel(weights, Bottleneck.of(stack, 0, logits, subjects), subjects, moments)

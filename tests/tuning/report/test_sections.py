@@ -68,7 +68,7 @@ def test_a_browser_sorts_tables_and_saves_figures_with_their_labels(run, tool):
         table = page.locator("#table-leaderboard")
         column = table.locator("th").all_text_contents().index("lr") + 1
         for reverse in (False, True):
-            table.get_by_role("button", name="lr", exact=True).click()
+            table.locator(f"th:nth-child({column}) button").click()
             rates = [*map(float, table.locator(f"td:nth-child({column})").all_text_contents())]
             assert rates == sorted(rates, reverse=reverse) and len(set(rates)) > 1
         plot = page.locator("#curves .plot").first
@@ -80,3 +80,6 @@ def test_a_browser_sorts_tables_and_saves_figures_with_their_labels(run, tool):
             plot.locator('[data-title="Download as SVG"]').click()
         assert download.value.suggested_filename == "curves-roc.svg"
         assert ">ROC<" in download.value.path().read_text()
+        page.add_style_tag(content="td { padding-inline: 60px !important }")
+        page.evaluate("dispatchEvent(new Event('beforeprint'))")
+        assert table.locator("table").bounding_box()["width"] == pytest.approx(690, abs=15)
