@@ -7,11 +7,13 @@ After two epochs of warming up, each side's time is its quickest of three epochs
 """
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
@@ -44,8 +46,8 @@ def quickest(epoch: Callable[[], None]) -> float:
     return min(seconds[2:])
 
 
-def compare(size: int, batch: int, steps: int) -> tuple[float, float]:
-    """Seconds a step, of the baseline and of the engine."""
+def compare(size: int, batch: int, steps: int) -> list[float]:
+    """Seconds a step: the baseline's, the engine's, and on a GPU the engine's with CUDA graphs."""
     random, count, device = np.random.default_rng(0), batch * steps, default_device()
     offsets = np.concatenate([[0], random.integers(1, 5, count).cumsum()])
     arrays = {
@@ -75,17 +77,22 @@ def compare(size: int, batch: int, steps: int) -> tuple[float, float]:
     precision = native_precision(device.type == "cuda")
     encoder = Encoder(config, Pretrained(architecture="resnet18"), precision).place(device)
     feed = FeatureLoader(arrays["rows"], offsets, device)
-    stack = Stack(
-        [Member(config, np.arange(count), (0,))], "joint", dataset, feed, Encoders(encoder)
-    )
-    return theirs / steps, quickest(lambda: stack.train(stack.epoch + 1)) / steps
+    seconds = [theirs]
+    for graphs in ("0", "1")[: 1 + (device.type == "cuda")]:
+        with patch.dict(os.environ, CBM_TUNE_CUDA_GRAPHS=graphs):
+            member = Member(config, np.arange(count), (0,))
+            stack = Stack([member], "joint", dataset, feed, Encoders(encoder))
+            seconds.append(quickest(lambda own=stack: own.train(own.epoch + 1)))
+    return [each / steps for each in seconds]
 
 
 def table(size: int, batches: Sequence[int], steps: int) -> Iterator[str]:
-    yield "| Subjects in a batch | Baseline's step | cbm-tune's | Ratio |\n|---|---|---|---|"
+    yield "| Subjects in a batch | Baseline's step | cbm-tune's | With CUDA graphs |"
+    yield "|---|---|---|---|"
     for batch in batches:
-        theirs, ours = compare(size, batch, steps)
-        yield f"| {batch} | {theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {theirs / ours:.1f}× |"
+        theirs, *ours = compare(size, batch, steps)
+        cells = [f"{own * 1e3:.1f} ms, {theirs / own:.1f}×" for own in ours]
+        yield f"| {batch} | {theirs * 1e3:.1f} ms | {cells[0]} | {''.join(cells[1:])} |"
 
 
 def main() -> None:

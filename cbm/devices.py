@@ -20,7 +20,7 @@ _OUT_OF_MEMORY = re.compile(
 def default_device() -> torch.device:
     """The GPU, if there is one on which torch can run a kernel."""
     try:
-        return cuda_device()
+        return cuda_device(torch.cuda.current_device())
     except (RuntimeError, AssertionError):
         return CPU
 

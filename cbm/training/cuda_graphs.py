@@ -1,6 +1,7 @@
 """Training steps as CUDA graphs, which launch a step's hundreds of kernels in one call."""
 
 import copy
+import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
@@ -16,14 +17,19 @@ _MOST_QUEUED = 4
 """The host stays within so many steps of the GPU, which bounds memory and keeps time limits."""
 
 
+def graphs_wanted() -> bool:
+    """Graphs are off unless asked for, since no measurement supports them yet."""
+    return os.environ.get("CBM_TUNE_CUDA_GRAPHS") == "1"
+
+
 class GraphedSteps:
     """Runs a step eagerly when it first meets a shape of batch, and replays a graph after that.
 
-    A step that waits for the GPU, as some encoders' do, cannot be captured and stays eager.
+    Without `capture` every step is eager. So is one that waits for the GPU, as some encoders' do.
     """
 
     def __init__(self, capture: bool) -> None:
-        self.capture, self.pool = capture, torch.cuda.graph_pool_handle()
+        self.capture, self.pool = capture, torch.cuda.graph_pool_handle() if capture else None
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
         self.warm: set[Hashable] = set()
         self.queued: deque[torch.cuda.Event] = deque()

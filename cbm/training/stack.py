@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from cbmtune.cbm.config import Stage
-from cbmtune.cbm.devices import default_device as default_device
 from cbmtune.cbm.encoders.encoder import Encoders
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
@@ -18,7 +17,7 @@ from cbmtune.cbm.layers import stream
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.training.batches import Batch, Batches, Member
-from cbmtune.cbm.training.cuda_graphs import GraphedSteps
+from cbmtune.cbm.training.cuda_graphs import GraphedSteps, graphs_wanted
 from cbmtune.cbm.training.early_stopping import EarlyStopping, inner_split
 from cbmtune.cbm.training.ema import WeightEma
 from cbmtune.cbm.training.features import FeatureCache
@@ -75,8 +74,10 @@ class Stack:
         if encoder is not None and config.average:
             self.ema = WeightEma(list(self.weights(0).values()))
         self.graphs = None
-        if feed.device.type == "cuda":  # A graph would freeze any branching in a user's own code.
-            self.graphs = GraphedSteps(not any(map(is_import_path, (config.model, config.encoder))))
+        if feed.device.type == "cuda":
+            # A graph would freeze any branching in a user's own code.
+            own_code = any(map(is_import_path, (config.model, config.encoder)))
+            self.graphs = GraphedSteps(graphs_wanted() and not own_code)
         self.epoch = self.step = 0
         self.loss_sum = torch.zeros(len(members), device=feed.device)
 

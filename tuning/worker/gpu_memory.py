@@ -13,6 +13,7 @@ def limit(device: torch.device, share: float) -> None:
     if device.type == "cuda":
         context = _CONTEXT_BYTES / _total(device) if share < 1 else 0
         torch.cuda.set_per_process_memory_fraction(max(share - context, share / 2), device)
+        torch.cuda.empty_cache()  # What an earlier task left would count as this one's.
         torch.cuda.reset_peak_memory_stats(device)
 
 

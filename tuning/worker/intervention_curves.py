@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cbmtune.cbm.devices import default_device
 from cbmtune.cbm.evaluation.metrics import Array, Measured
 from cbmtune.cbm.interventions import policies as policy
 from cbmtune.cbm.interventions.bottleneck import Ensemble
@@ -12,7 +13,6 @@ from cbmtune.cbm.interventions.effects import list_effects
 from cbmtune.cbm.interventions.explanations import effects
 from cbmtune.cbm.plugins import require_consent
 from cbmtune.cbm.training.features import FeatureCache
-from cbmtune.cbm.training.stack import default_device
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.outputs.choice import choose
 from cbmtune.tuning.state.run import read_run

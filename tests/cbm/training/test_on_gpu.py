@@ -21,7 +21,9 @@ RANDOM = [{"finetune": "all", "augment": augment} for augment in ("paper", "flip
 
 
 @pytest.fixture
-def build(stack_of, configure):
+def build(stack_of, configure, monkeypatch):
+    monkeypatch.setenv("CBM_TUNE_CUDA_GRAPHS", "1")
+
     def stack(kind, **options):
         pairs = [(configure(**kind), 64), (configure(**kind | {"lr": 1e-2}), 41)]
         return stack_of(*pairs[: 1 if "finetune" in kind else 2], **options)
@@ -35,12 +37,14 @@ def answers(stack):
     return np.hstack([part for logits in every for part in (logits.concepts, logits.classes)])
 
 
+@pytest.mark.parametrize("capture", [False, True], ids=["eager", "graphs"])
 @pytest.mark.parametrize("kind", FROZEN + TRAINED, ids=str)
-def test_a_gpu_gives_what_a_cpu_gives(build, kind):
+def test_a_gpu_gives_what_a_cpu_gives(build, kind, capture):
     on_cpu, on_gpu = build(kind), build(kind, device="cuda")
+    on_gpu.graphs.capture = capture
     on_cpu.train(3)
     on_gpu.train(3)
-    assert on_gpu.graphs.graphs
+    assert bool(on_gpu.graphs.graphs) == capture
     assert on_gpu.losses() == pytest.approx(on_cpu.losses(), rel=2e-3)
     # CBM-AR samples its concepts, so a rounding error can flip one of its 200 draws.
     np.testing.assert_allclose(answers(on_gpu), answers(on_cpu), atol=0.03)
