@@ -39,7 +39,6 @@ from cbmtune.tuning.api.preflight import check
 from cbmtune.tuning.outputs.publisher import Publisher
 from cbmtune.tuning.search.nested import NestedSearch
 from cbmtune.tuning.search.scheduler import Search
-from cbmtune.tuning.search.tasks import FitTask
 from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state.summary import Summary
 from cbmtune.tuning.worker.run_task import run_task
@@ -166,10 +165,10 @@ def shuffle(labels: Array, groups: Array, random: np.random.Generator) -> Array:
 
 
 def search(spec: Spec, sample: Dataset) -> Summary:
-    run, now = check(spec, sample).start(ONE_SLOT, "float32"), time.monotonic()
+    run, now = check(spec, sample).start(1, 0, "float32"), time.monotonic()
     searching = NestedSearch(run, now, sample) if spec.nested else Search(run, now)
     while searching.left:
-        if isinstance(task := searching.next_task(ONE_SLOT), FitTask):
+        if task := searching.next_task(ONE_SLOT):
             searching.finished(task, run_task(task), ONE_SLOT)
     nested = searching.result() if spec.nested else None
     Publisher(searching.leaderboard, sample, now).publish("finished", spec.budget, nested)

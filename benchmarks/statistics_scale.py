@@ -19,7 +19,6 @@ import numpy as np
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.scoring import SCORES
-from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import BUILTIN, Dataset, open_dataset
 from cbmtune.datasets.schema import Concept
 from cbmtune.tuning.api.preflight import check
@@ -56,7 +55,7 @@ def fill(size: str, out: str) -> None:
     """Only the first configuration, which wins, has predictions."""
     configurations, subjects, classes, concepts = SIZES[size]
     random = np.random.default_rng(0)
-    run = check(Spec(out=out), data(size)).start(Cluster(1, 0, 1, True), "float32")
+    run = check(Spec(out=out), data(size)).start(1, 0, "float32")
     ledger, n = Ledger(run.store), subjects // run.folds
     for number in range(configurations):
         config = Config(encoder="tiny", alpha=number)
