@@ -24,8 +24,9 @@ def from_files(card: Card, sources: Sequence[Source]) -> Array:
         raise UserError("No image was found for this subject.")
     if card.needs_masks and (bare := [own.image.path for own in sources if not own.masks]):
         raise UserError(f"{bare[0]} needs its mask, which this model uses. Give it with --mask.")
-    steps = card.preparation
+    steps, images = card.preparation, [own.image for own in sources]
     views = [view for own in sources for view in prepare(own.image, own.masks, steps)]
+    _require_one_subject(card, images, len(views))
     masks = (square_mask(view.mask, outlines.SIZE, steps) for view in views)
     if fault := _fault(card, len(views), masks):
         raise UserError(f"{sources[0].image.path}: {fault}")
@@ -34,7 +35,7 @@ def from_files(card: Card, sources: Sequence[Source]) -> Array:
 
 def one_subject(card: Card, images: Sequence[File], masks: Sequence[File]) -> list[Source]:
     """One subject's images, each with its masks."""
-    _require_one_subject(card, images)
+    _require_one_subject(card, images, len(images) * max(1, card.preparation.patches))
     by_path = {mask.path: mask for mask in masks}
     if twin := next((mask for mask in masks if by_path[mask.path] != mask), None):
         raise UserError(f"Two different masks are named {twin.path}. Rename one.")
@@ -45,18 +46,20 @@ def one_subject(card: Card, images: Sequence[File], masks: Sequence[File]) -> li
     ]
 
 
-def _require_one_subject(card: Card, images: Sequence[File]) -> None:
+def _require_one_subject(card: Card, images: Sequence[File], views: int) -> None:
     """Refuse files that cannot all be views of one subject, since they would get one answer."""
-    most = card.data.most_views // max(1, card.preparation.patches)
-    if len(images) > most:
-        cause = f"no subject that it learnt from had more than {most}"
-    elif len(images) > 1 and len(patients := _patient_ids(images)) > 1:
+    if len(images) < 2:
+        return
+    if views > (most := card.data.most_views):
+        cause = f"no subject that it learnt from had more than {most} view(s)"
+    elif len(patients := _patient_ids(images)) > 1:
         cause = f"their DICOM headers name {len(patients)} patients"
     else:
         return
     raise UserError(
         f"The model would give one answer for these {len(images):,} images, but {cause}. For an "
-        "answer each, give their folder: cbm-tune predict MODEL FOLDER --out FILE.csv"
+        "answer each, run `cbm-tune predict MODEL FOLDER --out FILE.csv`. If they are of one "
+        "subject, give fewer, or import them and use --data."
     )
 
 

@@ -87,9 +87,13 @@ def _listing(folder: Path) -> list[str]:
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}. Grant access.")
 
-    found = []
+    found, visited = [], set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        if (real := Path(parent).resolve()) in visited:  # A link may lead back to a folder above.
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         found += [Path(parent, name) for name in files if not _NOT_SCANS.fullmatch(name)]
     if not found:
         raise UserError(f"{folder} holds no images. Check the path.")

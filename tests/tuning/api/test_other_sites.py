@@ -128,6 +128,8 @@ def test_several_patients_get_no_single_answer(model, clean, tmp_path):
     scans = sorted(clean.glob("scans/*"))
     with pytest.raises(UserError, match=r"24 images.*more than 1.*FOLDER --out"):
         cbmtune.predict(model, scans)
+    with pytest.raises(UserError, match=r"No subject.*24 images"):
+        cbmtune.predict_files(model, clean, images="{folder}/c_*_0.png")
     old = shutil.copytree(model, tmp_path / "old")
     card = json.loads((old / "model.json").read_text())
     del card["data"]["most_views"], card["data"]["fewest_views"]
@@ -149,7 +151,11 @@ def test_a_model_of_two_views_takes_two_of_one_patient(tmp_path):
         scan.set_pixel_data(np.asarray(Image.open(views[number])), "MONOCHROME2", 8)
         scan.PatientID, scan.SOPClassUID = str(number), pydicom.uid.SecondaryCaptureImageStorage
         scan.save_as(tmp_path / f"{number}.dcm", enforce_file_format=True)
+    first, second = map(Image.open, views)
+    first.save(clip := tmp_path / "clip.tif", save_all=True, append_images=[second])
+    assert cbmtune.predict(model, [clip]).probabilities == pytest.approx(answer.probabilities)
     for images, cause in [
+        ([clip, clip], "more than 2"),
         (views[:1], "every subject that the model learnt from had 2"),
         ([*views, views[0]], "more than 2"),
         (sorted(tmp_path.glob("*.dcm")), "name 2 patients"),
@@ -166,6 +172,7 @@ def test_a_folder_or_a_table_gives_the_rows_of_its_import(model, clean, tmp_path
     folder = shutil.copytree(clean / "scans", tmp_path / "new/deeper").parent
     for name in ("notes.txt", ".DS_Store", "broken.png", "deeper/c_3_broken.png"):
         (folder / name).write_text("no image")
+    (folder / "deeper/loop").symlink_to(folder)
     said = typed("predict", model, folder, "--out", out)
     assert "for 24 subjects" in said and "2 more have none" in said
     rows = rows_of(out)
