@@ -67,6 +67,13 @@ def vignetted(radii: tuple[float, float] = (0.1, 0.22)) -> Image.Image:
     return picture(skin * np.clip(40 * (0.48 - np.hypot(x, y)), 0, 1))
 
 
+def centred(noise: float) -> Image.Image:
+    """A disc with only a radius and a darkness of its own."""
+    radius = np.hypot(*np.mgrid[-0.5:0.5:256j, -0.5:0.5:256j])
+    skin = 180 - random.uniform(60, 100) * (radius < random.uniform(0.1, 0.3))
+    return picture((skin + random.normal(0, noise, radius.shape)) * (1.3 - 2 * radius).clip(0, 1))
+
+
 def overlaid(blank: bool = False) -> Image.Image:
     """A scanner's screen, of which the scan fills a quarter."""
     screen = Image.new("L", (320, 320))
@@ -89,6 +96,8 @@ def drawn_sets() -> Iterator[tuple[str, list[Subject]]]:
         "white border": bordered,
         "vignette": vignetted,
         "vignette, small lesions": lambda: vignetted((0.03, 0.07)),
+        "vignette, centred discs": lambda: centred(6),
+        "vignette, centred discs, no noise": lambda: centred(0),
         "scanner overlay": overlaid,
         "noise, 16 px": lambda: picture(random.uniform(0, 255, (16, 16))),
     }

@@ -3,7 +3,7 @@
 Two images are copies if their signatures are far closer to each other than either is to the images
 of further subjects (Lowe's ratio test). Whatever all images share, such as a vignette, cancels out
 of every distance. And where a data set's images are all much alike, copies must be closer still.
-Two images that each have a noise of their own are never copies.
+Two images that each have a noise of their own are not copies.
 
 Neighbours are sought in the leaves of a forest of random projection trees. All the arithmetic
 on signatures is exact, so every machine finds the same pairs.
@@ -24,6 +24,7 @@ _TREES = 6
 # benchmarks/near_copies.py measures the effect of the rest.
 _RATIO, _RATIO_GAIN = 0.22, 0.26
 _CROWD_RATIO = 0.07
+_ALONE, _NEARLY_EQUAL = 0.3, 0.08
 _ICON = 16
 _NOISE, _NOISE_OF_ONE_PIXEL = 0.55 * UNIT, 40 * UNIT
 
@@ -72,8 +73,14 @@ def _search(signatures: Signatures, subjects: Indices) -> Indices:
     )
     # Among icons, different images are often as close as copies are.
     allowed[np.maximum(signatures[one, 0], signatures[other, 0]) < _ICON] /= 2
-    pairs = np.unique(np.sort(np.column_stack([one, other])[distance < allowed]), axis=0)
-    return np.asarray(pairs[~differ_in_grain(*signatures[pairs.T])])
+    close = distance < allowed
+    pairs, firsts = np.unique(np.sort([one, other], axis=0).T[close], True, axis=0)
+    # Compression can give a smooth image a new grain. That counts for nothing where two images
+    # are nearly equal and no other is like them.
+    is_plain = (limits > _ALONE * lengths)[pairs].all(axis=1) & (
+        distance[close][firsts] < _NEARLY_EQUAL * lengths[pairs[:, 0]]
+    )
+    return np.asarray(pairs[is_plain | ~differ_in_grain(*signatures[pairs.T])])
 
 
 def _limits(distances: Floats, lengths: Floats, ranks: tuple[int, int]) -> Floats:

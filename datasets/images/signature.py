@@ -73,7 +73,7 @@ def differ_in_grain(one: Signatures, other: Signatures) -> NDArray[np.bool_]:
         (one[:, SIZE] == other[:, SIZE]).all(axis=1)
         & (np.minimum(*counts) >= 32)
         & (weaker > 0.7 * stronger)
-        & ((first * second).sum(axis=1) < 0.3 * np.sqrt(counts[0] * counts[1]))
+        & ((first * second).sum(axis=1) < 0.22 * np.sqrt(counts[0] * counts[1]))
     )
 
 
