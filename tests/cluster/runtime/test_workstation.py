@@ -78,6 +78,7 @@ def test_a_private_cluster_that_ends_by_sigterm_in_silence(
     assert proxied == []
 
 
+@pytest.mark.long
 def test_a_head_and_the_job_that_it_suggests(long_relative_tmpdir, proxied, free_port, monkeypatch):
     monkeypatch.setenv("RAY_metrics_report_interval_ms", "500")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
