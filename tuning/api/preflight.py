@@ -39,6 +39,7 @@ class Checked:
         defaults = defaults_for(spec, dataset, cpus, gpus, precision, len(self.folds.validation))
         weights = _weights(spec, defaults, dataset, self.weights)
         run = Run(
+            began_on_gpus=gpus > 0,
             spec=spec,
             defaults=defaults.space,
             finalists=defaults.finalists,

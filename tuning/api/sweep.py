@@ -59,7 +59,7 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
             watch(search, publisher, held)
         stack.close()
         held.check()
-        more = search.left or any(s.may_go_on for s in search.leaderboard.all.values())
+        more = search.may_go_on
         if not more:
             at_once(store, store.delete, store.list(f"{FEATURES}/"))
         nested = search.result() if isinstance(search, NestedSearch) else None

@@ -115,6 +115,8 @@ class Controller(TuneController):
         """Keep the cause, which Tune writes only to a file that callbacks cannot yet read."""
         trial.config["cause"] = (str(exception).strip().splitlines() or [repr(exception)])[-1][:300]
         super()._process_trial_failure(trial, exception)
+        # Idle actors may have died with the same node, and each would cost a fit an attempt.
+        self._cleanup_cached_actors(force_all=True)
 
     def on_step_end(self) -> None:
         """Forget trials that are long over, which Tune would keep and scan at every step."""

@@ -23,8 +23,8 @@ class Allocation:
     requests. `tasks` is about how many the search will have.
     """
 
-    def __init__(self, wanted: Resources, tasks: int) -> None:
-        self.wanted, self.tasks = wanted, tasks
+    def __init__(self, wanted: Resources, tasks: int, began_on_gpus: bool = False) -> None:
+        self.wanted, self.tasks, self._began_on_gpus = wanted, tasks, began_on_gpus
         self.running: Counter[TrialResources] = Counter()
         self.cpu_starts = 0
         """How many tasks have been started on CPUs."""
@@ -42,7 +42,7 @@ class Allocation:
 
     def uses_gpus(self, cluster: Cluster) -> bool:
         """Work for a GPU waits for one when the GPU nodes have gone, and never falls to a CPU."""
-        self._had_gpus |= cluster.gpus > 0
+        self._had_gpus |= cluster.gpus > 0 or (self._began_on_gpus and cluster.autoscales)
         return self._had_gpus if self.wanted.gpus is None else self.wanted.gpus > 0
 
     def on_cpus(self, cluster: Cluster) -> TrialResources:

@@ -39,6 +39,10 @@ class NestedSearch(Search):
         unstarted = len(self.inner) - len(self.refits)
         return super().left + unstarted + sum(search.left for search in self._subsearches())
 
+    @property
+    def may_go_on(self) -> bool:
+        return super().may_go_on or any(search.may_go_on for search in self._subsearches())
+
     def next_task(self, cluster: Cluster) -> Task | None:
         task = super().next_task(cluster)
         for search in self._subsearches():

@@ -79,6 +79,8 @@ class Rungs:
 class Pruner:
     def __init__(self, leaderboard: Leaderboard) -> None:
         self.leaderboard, self.run = leaderboard, leaderboard.run
+        self.exempt: set[str] = set()
+        """Configurations that have won already, and train again only for their weights."""
         self._first_of_variant: dict[str, str] = {}
         self._reached: defaultdict[tuple[Stage, int], dict[str, float]] = defaultdict(dict)
         for result in leaderboard.all.values():
@@ -144,4 +146,5 @@ class Pruner:
     def _prunable(self, result: TrialResult) -> bool:
         """A variant's first configuration always runs to the end, and so does a reference."""
         later = self._first_of_variant[result.config.variant] != result.proposal.id
+        later &= result.proposal.id not in self.exempt
         return self.run.spec.prunes and later and result.config.kind.competes

@@ -16,7 +16,14 @@ from cbmtune.tuning.search.optuna_sampler import OptunaSampler
 from cbmtune.tuning.search.placement import Placement, memory_kind
 from cbmtune.tuning.search.planner import Planner
 from cbmtune.tuning.search.pruners import Pruner
-from cbmtune.tuning.search.tasks import FeatureTask, FitTask, InterventionTask, Outcome, Task
+from cbmtune.tuning.search.tasks import (
+    FeatureTask,
+    FitTask,
+    InterventionTask,
+    Outcome,
+    Task,
+    TrialResources,
+)
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import TrialResult, read_leaderboard
 from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal
@@ -53,7 +60,9 @@ class Search:
         )
         frozen = all(space.listed("finetune") == ("none",) for space in run.spaces.values())
         self._tasks_each = 1 if frozen else run.folds
-        self.allocation = Allocation(run.spec.resources, max(1, self.left * self._tasks_each))
+        self.allocation = Allocation(
+            run.spec.resources, max(1, self.left * self._tasks_each), run.began_on_gpus
+        )
         self.activities: dict[str, str] = {}
         """What each trial in flight last said that it was doing."""
         self._intervened = False
@@ -68,6 +77,11 @@ class Search:
         """How many configurations have not ended."""
         return self.sampler.left + len(self.leaderboard.open)
 
+    @property
+    def may_go_on(self) -> bool:
+        """Whether the same command would train any further."""
+        return bool(self.left) or any(each.may_go_on for each in self.leaderboard.all.values())
+
     def next_task(self, cluster: Cluster) -> Task | None:
         """A task that the cluster has room for now. It holds its resources until it ends."""
         if (seconds_left := self.deadline - time.monotonic()) <= 0:
@@ -80,8 +94,7 @@ class Search:
             return None
         allocation.take(task.resources)
         if isinstance(task, FitTask) and task.time_limited:
-            slots = allocation.slots(task.resources, cluster)
-            seconds_left = min(seconds_left, self._finalist_seconds(slots))
+            task = replace(task, turn_seconds=self._finalist_seconds(task.resources, cluster))
         shared = allocation.extractions.shared
         return replace(task, seconds_left=seconds_left, shares_features=shared)
 
@@ -164,6 +177,7 @@ class Search:
         self._checked_winners.add(winner.proposal.id)
         needed = artifacts.weight_files(winner)
         missing = artifacts.missing(self.run, needed)
+        self.pruner.exempt.add(winner.proposal.id)
         self._redo({winner.keys[needed[name]] for name in missing})
         self._require_concept_weights([winner])
         return bool(missing)
@@ -181,9 +195,12 @@ class Search:
         self._intervened = True
         return InterventionTask(winner.config, winner.proposal.id, run=self.run)
 
-    def _finalist_seconds(self, slots: int) -> float:
+    def _finalist_seconds(self, resources: TrialResources, cluster: Cluster) -> float:
         """An equal part of the time for each fit still to be made, and at least a checkpoint's."""
-        finalists = (result for result in self.leaderboard.open.values() if result.finalist)
+        finalists = [result for result in self.leaderboard.open.values() if result.finalist]
+        slots = min(self.allocation.slots(resources, cluster), max(1, resources.room(cluster)))
+        if resources.gpus and any(map(self.pruner.races, finalists)):
+            slots = min(slots, max(cluster.gpus, len(finalists)))  # Later folds share no GPU.
         fits = sum(self.run.folds - len(result.fits) for result in finalists)
         seconds = (self._finalists_end - time.monotonic()) / math.ceil(fits / slots)
         return max(seconds, self.run.spec.checkpoint_seconds)

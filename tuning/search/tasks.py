@@ -97,6 +97,8 @@ class FitTask(Task):
     """A configuration with a lower objective cannot be a leader, so its weights are not stored."""
     time_limited: bool = False
     """If time runs out, the fits are scored at their last epoch. Resuming continues them."""
+    turn_seconds: float = float("inf")
+    """Its part of the sweep's time, which counts from when it starts to train."""
 
     @property
     def keys(self) -> set[str]:

@@ -42,6 +42,8 @@ class Run(BaseModel):
     pools_concepts: bool = True
     """Whether sparse concepts are scored. A run that began without goes on without, so that its
     configurations stay comparable."""
+    began_on_gpus: bool = False
+    """Its defaults then suit a GPU, so on resuming it asks an autoscaler for one."""
     spec: Spec
     defaults: dict[str, Any]
     finalists: list[dict[str, Value]] = []

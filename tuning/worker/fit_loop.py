@@ -32,7 +32,7 @@ class FitLoop:
 
     def __init__(self, task: FitTask, inputs: FeatureCache, scorer: Scorer) -> None:
         self.task, self.scorer, self.store = task, scorer, task.run.store
-        self.deadline = time.monotonic() + task.seconds_left
+        self.deadline = time.monotonic() + min(task.seconds_left, task.turn_seconds)
         self.running = [
             RunningFit(request, Fit(key=request.key, stage=task.stage, fold=request.fold))
             for request in task.requests

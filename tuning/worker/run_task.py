@@ -20,7 +20,7 @@ from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 from cbmtune.tuning.worker.intervention_curves import store_curves
 
 _WAY_OUT = "Mend or remove that node, or keep the sweep on CPUs with resources.gpus=0."
-_warm: dict[object, tuple[FeatureCache, Scorer]] = {}
+_warm: dict[object, tuple[FeatureCache, dict[object, Scorer]]] = {}
 
 
 class _OutOfTimeError(Exception):
@@ -100,14 +100,17 @@ def _one_line(error: Exception) -> str:
 
 
 def _data(run: Run, device: torch.device) -> tuple[FeatureCache, Scorer]:
-    data = run.spec.data, run.fingerprint, run.folds_digest
-    key = data, run.pools_concepts, run.precision, device
-    if key not in _warm:
-        try:
-            dataset, folds = run.dataset(), run.read_folds()
-        except UserError as error:  # No fault of a configuration's, so it must fail none.
-            raise StorageError(str(error)) from error
-        _warm.clear()
-        scorer = Scorer(dataset, folds, run.pools_concepts)
-        _warm[key] = FeatureCache(dataset, run.precision, device), scorer
-    return _warm[key]
+    """The searches of a nested run share the features, and each has a scorer for its folds."""
+    key = run.spec.data, run.fingerprint, run.precision, device
+    try:
+        if key not in _warm:
+            _warm.clear()
+            gpu_memory.release(device)
+            _warm[key] = FeatureCache(run.dataset(), run.precision, device), {}
+        (inputs, scorers), folds = _warm[key], (run.folds_digest, run.pools_concepts)
+        if folds not in scorers:
+            scorers.clear()
+            scorers[folds] = Scorer(inputs.dataset, run.read_folds(), run.pools_concepts)
+    except UserError as error:  # No fault of a configuration's, so it must fail none.
+        raise StorageError(str(error)) from error
+    return inputs, scorers[folds]

@@ -80,6 +80,13 @@ def test_an_autoscaling_cluster_is_asked_for_one_trial_more():
     assert fill(allocation, allocation.on_gpu(growing), growing) == 5
 
 
+def test_a_resumed_gpu_run_asks_an_autoscaler_for_gpus():
+    growing = Cluster(4, 0, 1, False, autoscales=True)
+    assert Allocation(Resources(), 9, began_on_gpus=True).uses_gpus(growing)
+    assert not Allocation(Resources(), 9, began_on_gpus=True).uses_gpus(CPUS)
+    assert not Allocation(Resources(), 9).uses_gpus(growing)
+
+
 def test_gpu_work_waits_for_gpus_that_have_gone_and_shuns_those_that_do_not_work():
     allocation = Allocation(Resources(), 100)
     assert [allocation.uses_gpus(cluster) for cluster in (CPUS, GPUS, CPUS)] == [False, True, True]

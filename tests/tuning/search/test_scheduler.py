@@ -260,6 +260,15 @@ def test_a_winner_that_lost_its_weights_gets_them_back_on_resuming(local, tmp_pa
     cbmtune.train(local.out, tmp_path / "model", ensemble=True)
 
 
+def test_a_winner_that_trains_again_for_its_weights_is_never_pruned(local, monkeypatch):
+    spec = {"sampler": "grid", "prune": True, "resources": {"slots": 1, "cpus": 1}}
+    space = {"model": "coop", "lr": [1e-5, 1e-2], "epochs": 3}
+    winner = local(space, **spec).summary.best_id
+    shutil.rmtree(local.out / "leaders")
+    monkeypatch.setattr("cbmtune.tuning.search.pruners.Racing.trails", lambda *_: True)
+    assert local(space, **spec).summary.best_id == winner
+
+
 def test_proposals_stored_without_a_role_get_the_same_one(local, make_data):
     local({"epochs": 2, "concept_epochs": 1}, data=make_data(), trials=6, finalists=1)
     run = read_run(local.out)

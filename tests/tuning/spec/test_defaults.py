@@ -5,7 +5,9 @@ import pytest
 from PIL import Image
 
 import cbmtune
+from cbmtune.cbm.gpu_probe import Gpu
 from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import BUILTIN, open_dataset
 from cbmtune.tuning.spec.defaults import defaults_for
 from cbmtune.tuning.spec.sweep_spec import Spec
@@ -50,6 +52,27 @@ def test_finalists_need_enough_subjects_and_a_gpu_or_a_time_limit():
 def test_finalists_read_larger_views_on_quicker_hardware(gpus, precision, size):
     finalists = defaults_for(Spec(hours=1), photographs(5000), 2, gpus, precision).finalists
     assert {finalist["size"] for finalist in finalists} == {size}
+
+
+@pytest.mark.parametrize(("gpus", "folds", "count"), [(1, 5, 2), (4, 5, 2), (8, 5, 3), (8, 1, 8)])
+def test_finalists_fill_the_gpus_that_would_idle(gpus, folds, count):
+    assert (
+        len(defaults_for(Spec(), photographs(5000), 64, gpus, "bfloat16", folds).finalists) == count
+    )
+
+
+def test_very_large_data_trains_for_fewer_epochs():
+    spaces = [defaults_for(Spec(), photographs(n), 2, 0, "float32").space for n in (20_000, 10**5)]
+    assert [space["epochs"]["range"] for space in spaces] == [[5, 40], [1, 8]]
+
+
+def test_folds_that_race_in_turn_on_one_gpu_divide_the_time(local):
+    local.cluster, local.gpus = Cluster(16, 1, 1, True), [Gpu(name="large", bytes=80 * 2**30)]
+    local.execute = local.assist
+    local({"model": "coop", "epochs": 1}, trials=1, finalists=1, hours=1, prune=True)
+    first = next(task for task in local.tasks if task.time_limited)
+    assert first.resources.gpus == 0.25
+    assert 3000 / 3 < first.turn_seconds < 3600 / 3
 
 
 def test_a_finalist_out_of_time_counts_and_then_goes_on(local, tmp_path, monkeypatch):
