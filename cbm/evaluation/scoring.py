@@ -116,7 +116,7 @@ class Scorer:
         for columns in self.categorical:
             own = (columns.start <= self.columns) & (self.columns < columns.stop)
             calls[own] = scores[own] == said[columns].max(0)
-        known, right = np.logical_or(present, absent), np.where(above, present, absent)
+        known, right = present | absent, (above & present) | (~above & absent)
         counts = known.sum(1)
         accuracy, each = right.sum(1) / counts, weights / counts
         # A concept of one column has a second value, its absence, and F1 is the mean of the two.

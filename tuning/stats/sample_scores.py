@@ -21,7 +21,9 @@ def estimates(
     def design(metric: Metric, of_concepts: bool) -> Design:
         if not of_concepts:
             return Design.of(metric, labels, scorer.classes, groups, everyone)
-        sides = scorer.sides[0] if metric.averages_classes else scorer.sides[0].any(0)[None]
+        sides = (
+            scorer.sides[0] if metric.averages_classes else scorer.sides[0].max(0, keepdims=True)
+        )
         return Design(sides, scorer.weights, labels, groups, everyone)
 
     found = {}

@@ -105,7 +105,7 @@ def _search(source: Source) -> Iterator[str]:
     spec, leaderboard = source.run.spec, source.leaderboard
     tally = listing(f"{n:,} {status}" for status in STATUSES if (n := leaderboard.count(status)))
     references = sum(not s.config.kind.competes for s in source.ranked)
-    roles = Counter(s.proposal.role for s in source.ranked)
+    roles = Counter[str](s.proposal.role for s in source.ranked)
     models = dict.fromkeys(s.config.model for s in source.tried)
     compared = listing(_MODELS.get(model, model) for model in models)
     if compared:
