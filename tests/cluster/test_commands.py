@@ -4,8 +4,10 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 from click.testing import CliRunner
 
+from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime import head
 from cbmtune.cluster.storage.uris import open_store
 from cbmtune.tuning.cli.cluster import cluster_command
@@ -30,9 +32,8 @@ def test_up_check_and_down(s3_uri, free_port, tmp_path, monkeypatch, survivors, 
 
         damaged = tmp_path / "test_resnet.cut.safetensors"
         damaged.write_bytes(cached_encoder.weights.read_bytes()[:1000])
-        unfit = run("check", "--out", f"{s3_uri}/run", "--encoder", damaged)
-        assert unfit.exit_code == 1
-        assert f"Problem: The encoder {damaged} does not run" in unfit.output
+        with pytest.raises(UserError, match="the weights do not fit"):
+            run("check", "--out", f"{s3_uri}/run", "--encoder", damaged)
 
         assert run("down").output == "The head is down.\n"
         assert not survivors(processes)
