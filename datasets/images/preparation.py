@@ -3,7 +3,7 @@
 import hashlib
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +17,22 @@ from cbmtune.datasets.images.frames import File, Frame
 from cbmtune.datasets.images.signature import Signatures, signature
 from cbmtune.datasets.images.steps import Box, Preparation
 
-_PATCH_CANVAS = 224
-_PATCH_SIDE = 60
+PATCH_CANVAS = 224
+PATCH_SIDE = 60
+
+Region = tuple[float, float, float, float]
+"""Left, top, right and bottom, as shares of a frame's width and height."""
+WHOLE: Region = (0, 0, 1, 1)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a view lies in its frame."""
+
+    kept: Region
+    """The part that is stored."""
+    square: Region
+    """That part as an encoder gets it: wider if it is padded, and narrower if it is cropped."""
 
 
 @dataclass(frozen=True)
@@ -116,15 +130,11 @@ def pair_masks(paths: Sequence[Path], masks: Sequence[Path]) -> list[Sequence[Pa
 
 def prepare(file: File, masks: Sequence[File], preparation: Preparation) -> list[View]:
     """The views that one file gives. Raises UnreadableImage."""
-    if preparation.decoder == 1:
-        frames = first_decoder.read_frames(file, masks, preparation.frames)
-    else:
-        frames = decoding.read_frames(file, masks, preparation)
     is_part = preparation.crop or preparation.ultrasound or preparation.cut or preparation.patches
     views: list[View] = []
-    for frame in frames:
+    for frame in _frames(file, masks, preparation):
         source_hash, whole = _pixel_hash(frame.image), signature(frame.image)
-        for image, mask in _transformed(file, frame, source_hash, preparation):
+        for image, mask, _ in _transformed(file, frame, source_hash, preparation):
             unchanged = image is frame.image
             view = View(
                 image=frame.jpeg if unchanged and frame.jpeg else _netpbm(image),
@@ -138,6 +148,31 @@ def prepare(file: File, masks: Sequence[File], preparation: Preparation) -> list
     return views
 
 
+def placements(
+    file: File, masks: Sequence[File], steps: Preparation
+) -> Iterator[tuple[Frame, list[Placement]]]:
+    """Each frame of a file, and where in it lie the views that `prepare` gives."""
+    for frame in _frames(file, masks, steps):
+        views = [
+            Placement(kept, within(kept, _square_box(image.size, steps), image.size))
+            for image, _, kept in _transformed(file, frame, _pixel_hash(frame.image), steps)
+        ]
+        yield frame, views
+
+
+def within(region: Region, box: Region, size: tuple[int, int]) -> Region:
+    """Where a box lies in the frame, given in the pixels of an image that shows `region`."""
+    left, top, right, bottom = region
+    x, y = (right - left) / size[0], (bottom - top) / size[1]
+    return left + x * box[0], top + y * box[1], left + x * box[2], top + y * box[3]
+
+
+def _frames(file: File, masks: Sequence[File], steps: Preparation) -> Iterable[Frame]:
+    if steps.decoder == 1:
+        return first_decoder.read_frames(file, masks, steps.frames)
+    return decoding.read_frames(file, masks, steps)
+
+
 def stored_image(encoded: bytes) -> Image.Image:
     return Image.open(io.BytesIO(encoded), formats=("PPM", "JPEG"))
 
@@ -145,11 +180,16 @@ def stored_image(encoded: bytes) -> Image.Image:
 def square(encoded: bytes, size: int, preparation: Preparation) -> NDArray[np.uint8]:
     """A stored view as uint8 [size, size, 3]."""
     image = stored_image(encoded)
-    if preparation.square != "stretch":
-        side = (max if preparation.square == "pad" else min)(image.size)
-        x, y = (image.width - side) // 2, (image.height - side) // 2
-        image = image.crop((x, y, x + side, y + side))
+    image = image.crop(_square_box(image.size, preparation))
     return np.asarray(_resized(image, (size, size)).convert("RGB"))
+
+
+def _square_box(size: tuple[int, int], steps: Preparation) -> Box:
+    if steps.square == "stretch":
+        return 0, 0, *size
+    side = (max if steps.square == "pad" else min)(size)
+    x, y = (size[0] - side) // 2, (size[1] - side) // 2
+    return x, y, x + side, y + side
 
 
 def square_mask(encoded: bytes | None, size: int, preparation: Preparation) -> NDArray[np.bool_]:
@@ -161,13 +201,14 @@ def square_mask(encoded: bytes | None, size: int, preparation: Preparation) -> N
 
 def _transformed(
     file: File, frame: Frame, source_hash: str, steps: Preparation
-) -> Iterator[tuple[Image.Image, Image.Image | None]]:
-    image, mask, box = frame.image, frame.mask, None
+) -> Iterator[tuple[Image.Image, Image.Image | None, Region]]:
+    image, mask, box, kept = frame.image, frame.mask, None, WHOLE
     if steps.crop:
         if steps.crop[2] > image.width or steps.crop[3] > image.height:
             raise file.refusal(
                 f"{image.width} × {image.height} pixels do not hold the crop {steps.crop}"
             )
+        kept = within(kept, steps.crop, image.size)
         image, mask = image.crop(steps.crop), mask and mask.crop(steps.crop)
     if abs(frame.aspect - 1) > 0.01:  # The coarser axis is stretched, so that no detail is lost.
         wider, taller = max(1, 1 / frame.aspect), max(1, frame.aspect)
@@ -182,6 +223,7 @@ def _transformed(
             raise file.refusal("its mask is empty, so there is nothing to cut around")
         box = _around(marked, image.size, steps.mask_margin)
     if box:
+        kept = within(kept, box, image.size)
         image, mask = image.crop(box), mask and mask.crop(box)
     if steps.ultrasound:
         image = ultrasound.equalise(image)
@@ -189,12 +231,12 @@ def _transformed(
     if not steps.patches:
         scale = min(1, steps.size / max(image.size))
         size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
-        yield _resized(image, size), mask and _resized(mask, size)
+        yield _resized(image, size), mask and _resized(mask, size), kept
         return
-    canvas = _PATCH_CANVAS, _PATCH_CANVAS
+    canvas = PATCH_CANVAS, PATCH_CANVAS
     image, mask = _resized(image, canvas), mask and _resized(mask, canvas)
     for patch in _patch_boxes(source_hash, steps):
-        yield image.crop(patch), mask and mask.crop(patch)
+        yield image.crop(patch), mask and mask.crop(patch), within(kept, patch, canvas)
 
 
 def _around(marked: Box, size: tuple[int, int], margin: float) -> Box:
@@ -212,9 +254,9 @@ def _patch_boxes(source_hash: str, steps: Preparation) -> Iterator[Box]:
     for patch in range(steps.patches):
         draw = hashlib.sha256(f"{steps.seed} {source_hash} {patch}".encode()).digest()
         x, y = (
-            int.from_bytes(draw[at : at + 8]) % (_PATCH_CANVAS - _PATCH_SIDE + 1) for at in (0, 8)
+            int.from_bytes(draw[at : at + 8]) % (PATCH_CANVAS - PATCH_SIDE + 1) for at in (0, 8)
         )
-        yield x, y, x + _PATCH_SIDE, y + _PATCH_SIDE
+        yield x, y, x + PATCH_SIDE, y + PATCH_SIDE
 
 
 def _resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:

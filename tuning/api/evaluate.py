@@ -1,7 +1,7 @@
 """`evaluate`: a saved model's scores on a data set, as it is or shifted."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,14 @@ from cbmtune.cbm.evaluation.calibration import Aim
 from cbmtune.cbm.evaluation.impurity import oracle_impurity
 from cbmtune.cbm.evaluation.metrics import METRICS, Array
 from cbmtune.cbm.evaluation.scoring import Prediction, Scorer
+from cbmtune.cbm.maps.drawing import FileNames
+from cbmtune.cbm.maps.pointing import pointings
 from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.cluster.storage.paths import resolve_output
+from cbmtune.cluster.storage.uris import open_store
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.shifts.shift import Shift
 from cbmtune.datasets.words import normalise
@@ -26,47 +30,12 @@ from cbmtune.tuning.api.site_data import (
     scored_data,
     scored_splits,
 )
-from cbmtune.tuning.stats.diagnostic_rates import called_rates, sensitivity_at
+from cbmtune.tuning.outputs.evaluation import Evaluation, MapScore, Scores
+from cbmtune.tuning.stats.diagnostic_rates import called_rates, sensitivity_at, share
 from cbmtune.tuning.stats.intervals import Estimate
 from cbmtune.tuning.stats.sample_scores import estimates
 
 _MOST_VALUES = 50
-
-
-@dataclass(frozen=True)
-class Scores:
-    """With 95% intervals that allow for groups. What is undefined is NaN."""
-
-    subjects: int
-    scores: dict[str, Estimate]
-    rates: dict[str, dict[str, Estimate]]
-    """Sensitivity and the like, of each class against the rest. Of two, only the positive one."""
-
-
-@dataclass(frozen=True)
-class Evaluation(Scores):
-    split: str
-    calibrated: bool
-    threshold: float | None
-    specificity: float
-    """The one of `sensitivity_at_specificity`."""
-    concepts: dict[str, dict[str, Estimate]]
-    """The concepts that vary among these subjects."""
-    by: dict[str, dict[str, Scores]]
-    """For each value of a kept column; "" stands for a missing one."""
-    unmatched: list[str]
-    """A sentence on each class, concept or value that the model and the data do not share."""
-    seen: int
-    """The split's subjects with a view that the model was trained on, or a near copy of one."""
-    seen_left_out: bool
-    """Whether the scores are without those subjects."""
-    same_group: int | None
-    """Other subjects of a training subject's group. None if the training data is not at hand."""
-    unlike: int
-    """The subjects that are scored, though `predict` would refuse their masks or views."""
-    impurity: float | None
-    others: dict[str, "Evaluation"] = field(default_factory=dict)
-    """The scores of each further sealed split."""
 
 
 def evaluate(
@@ -80,6 +49,7 @@ def evaluate(
     impurity: bool = False,
     trust: bool = False,
     names: NameMaps | None = None,
+    report: str | Path | None = None,
     **shift: Any,
 ) -> Evaluation:
     """Score a model on a split: by default on each sealed one, or on all subjects if none is.
@@ -87,10 +57,11 @@ def evaluate(
     `by` names kept columns, each value of which is also scored apart. `hard` rounds the predicted
     concepts before the target head reads them, and `impurity` adds the oracle impurity score.
     `names` maps the data's "classes", "concepts" and "values" onto the model's, as in
-    `{"values": {"Shape": {"ovoid": "oval"}}}`. Other keywords shift the data, as in
-    `corruption="fog"`.
+    `{"values": {"Shape": {"ovoid": "oval"}}}`. `report` is a folder for each split's page, tables
+    and figures. Other keywords shift the data, as in `corruption="fog"`.
     """
     validate(Aim, {"rate": "specificity", "value": specificity}, "--specificity")
+    title = "Model" if isinstance(model, Model) else Path(model).name
     how, model = validate(Shift, shift, "evaluate"), Model.open(model, trust)
     if not model.card.config.kind.competes:  # It has no concepts to round or to score.
         hard = impurity = False
@@ -98,7 +69,18 @@ def evaluate(
         scored_data(model, own, names, bool(split), how) for own in scored_splits(data, split)
     ]
     by = [by] if isinstance(by, str) else by
-    first, *others = (_evaluate(model, own, by, specificity, hard, impurity) for own in splits)
+    asked = how.model_dump(exclude_defaults=True) | ({"hard": True} if hard else {})
+    found, folders = [], FileNames()
+    for own in splits:
+        evaluation, classes = _evaluate(model, own, by, specificity, hard, impurity)
+        found.append(evaluation)
+        if report is not None:
+            from cbmtune.tuning.report.evaluation import Scored, write_evaluation
+
+            folder = open_store(f"{resolve_output(str(report))}/{folders.add(evaluation.split)}")
+            called = model.card.decision.labels(classes)
+            write_evaluation(folder, title, Scored(evaluation, own.dataset, classes, called, asked))
+    first, *others = found
     return replace(first, others={own.split: own for own in others})
 
 
@@ -109,7 +91,8 @@ def _evaluate(
     specificity: float,
     hard: bool,
     impurity: bool,
-) -> Evaluation:
+) -> tuple[Evaluation, Array]:
+    """The scores, and each subject's class probabilities."""
     dataset, card = data.dataset, model.card
     columns = dict(_column(dataset, name) for name in by)
     prediction = predictions(model, dataset, hard=hard)
@@ -118,7 +101,7 @@ def _evaluate(
         own = Prediction(prediction.classes[chosen], prediction.concepts[chosen])
         return _scores(card, dataset, np.flatnonzero(chosen), own, specificity)
 
-    return Evaluation(
+    evaluation = Evaluation(
         **vars(scores(np.ones(len(dataset), bool))),
         split=dataset.split,
         calibrated=bool(card.decision.calibration),
@@ -135,7 +118,22 @@ def _evaluate(
         same_group=data.same_group,
         unlike=data.unlike,
         impurity=_impurity(dataset, prediction) if impurity else None,
+        maps=_map_scores(model, dataset) if dataset.has_masks and card.config.kind.competes else {},
     )
+    return evaluation, prediction.classes
+
+
+def _map_scores(model: Model, dataset: Dataset) -> dict[str, MapScore]:
+    groups = np.unique(dataset.groups, return_inverse=True)[1]
+    return {
+        name: MapScore(
+            len(own.hits),
+            share(own.hits, groups[own.subjects]),
+            float(own.areas.mean()),
+            float(own.swapped.mean()),
+        )
+        for name, own in pointings(model, dataset)
+    }
 
 
 def _column(dataset: Dataset, name: str) -> tuple[str, Array]:

@@ -9,6 +9,7 @@ import numpy as np
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.interventions.bottleneck import Ensemble
 from cbmtune.cbm.interventions.explanations import contributions, expected_shifts
+from cbmtune.cbm.maps.drawing import maps_folder, original_pictures, write_maps
 from cbmtune.cbm.saved import inputs
 from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.model import Model
@@ -52,13 +53,21 @@ def predict(
     corrections: Mapping[str, str] | None = None,
     masks: Sequence[str | Path] = (),
     trust: bool = False,
+    *,
+    maps: str | Path | None = None,
 ) -> Answer:
-    """Predict for one subject from its raw views, with any concepts set to known values."""
+    """Predict for one subject from its raw views, with any concepts set to known values.
+
+    `maps` is a folder in which to draw where each concept was seen.
+    """
     model = Model.open(model, trust)
     card, known = model.card, model.corrections(corrections or {})
     paths = [images] if isinstance(images, str | Path) else images
     sources = inputs.one_subject(card, *([File(Path(p)) for p in own] for own in (paths, masks)))
-    ensemble = model.encode_subjects([inputs.from_files(card, sources)])
+    pixels = inputs.from_files(card, sources)
+    ensemble = model.encode_subjects([pixels])
+    if maps is not None:
+        write_maps(model, pixels, original_pictures(card, sources), maps_folder(card, maps))
     before = answer_for(card, ensemble, model.corrections({})) if corrections else None
     return replace(answer_for(card, ensemble, known), before=before)
 

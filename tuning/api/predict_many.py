@@ -8,6 +8,7 @@ import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Prediction
+from cbmtune.cbm.maps import drawing
 from cbmtune.cbm.saved import inputs
 from cbmtune.cbm.saved.alignment import match_classes
 from cbmtune.cbm.saved.card import Card
@@ -23,6 +24,8 @@ from cbmtune.tuning.api.site_data import SUBJECTS_AT_ONCE, NameMaps
 from cbmtune.tuning.outputs.progress import say
 
 Row = dict[str, object]
+_STORED_SIDE = 512
+"""Of the imported views that maps are drawn on."""
 
 
 def predict_data(
@@ -33,12 +36,14 @@ def predict_data(
     trust: bool = False,
     *,
     names: NameMaps | None = None,
+    maps: str | Path | None = None,
 ) -> list[Row]:
     """A row for each subject of an imported data set. docs/training.md lists the columns.
 
     `names` maps the data's classes, concepts and values onto the model's, as in `evaluate`.
+    `maps` is a folder in which to draw where each concept was seen.
     """
-    return list(data_rows(Model.open(model, trust), data, split, corrections, names))
+    return list(data_rows(Model.open(model, trust), data, split, corrections, names, maps))
 
 
 def predict_files(
@@ -53,14 +58,16 @@ def predict_files(
     label: str | None = None,
     keep: Sequence[str] = (),
     sheet: str | None = None,
+    maps: str | Path | None = None,
 ) -> list[Row]:
     """A row for each scan in a folder, or for each subject of a table, with no import.
 
     `images` and `mask` are patterns, as on import. `id`, `label` and `keep` name a table's columns.
     A subject that cannot be answered has None for its answers, and the cause as its `problem`.
+    `maps` is a folder in which to draw where each concept was seen.
     """
     loaded = Model.open(model, trust)
-    return list(file_rows(loaded, source, corrections, images, mask, id, label, keep, sheet))
+    return list(file_rows(loaded, source, corrections, images, mask, id, label, keep, sheet, maps))
 
 
 def data_rows(
@@ -69,18 +76,28 @@ def data_rows(
     split: str,
     corrections: Mapping[str, str] | None,
     names: NameMaps | None,
+    maps: str | Path | None,
 ) -> Iterator[Row]:
     card, known = model.card, model.corrections(corrections or {})
-    dataset, maps = open_dataset(str(data), split), site_data.parse_names(names)
+    folder = None if maps is None else drawing.maps_folder(card, maps)
+    dataset, renamed = open_dataset(str(data), split), site_data.parse_names(names)
     faults, schema = inputs.check_dataset(card, dataset), card.meaning
-    dataset, notes = site_data.in_concepts_of(model, dataset, maps)
-    places = match_classes(dataset.schema.classes, schema.classes, maps)
+    dataset, notes = site_data.in_concepts_of(model, dataset, renamed)
+    places = match_classes(dataset.schema.classes, schema.classes, renamed)
     pairs = list(zip(dataset.schema.classes, places, strict=True))
     labels = [schema.classes[place] if place >= 0 else name for name, place in pairs]
     if unknown := [name for name, place in pairs if place < 0]:
         notes.append(f"The model has no classes {', '.join(unknown)}. See --map-class.")
     for note in notes:
         say(printable(note))
+    if folder:
+        folders, whole = drawing.FileNames(), dataset.subject_pixels(_STORED_SIDE, 1.0, False)
+        each = zip(
+            dataset.ids, faults, site_data.subject_pixels(model, dataset), whole, strict=True
+        )
+        for name, _, pixels, views in (own for own in each if not own[1]):
+            pictures = drawing.stored_pictures(views)
+            drawing.write_maps(model, pixels, pictures, folder, f"{folders.add(name)}/")
     concepts = list(zip(schema.concepts, schema.slices, strict=True))
     for at, answer in enumerate(_answers(card, site_data.predictions(model, dataset, known))):
         row = _row(str(dataset.ids[at]), answer, faults[at]) | {"label": labels[dataset.labels[at]]}
@@ -102,6 +119,7 @@ def file_rows(
     label: str | None,
     keep: Sequence[str],
     sheet: str | None,
+    maps: str | Path | None,
 ) -> Iterator[Row]:
     card, known = model.card, model.corrections(corrections or {})
     if card.config.kind.oracle:
@@ -119,6 +137,7 @@ def file_rows(
     if not patterns and card.data.most_views > max(1, card.preparation.patches):
         say("Each file is a subject of its own. To join views, use --images '{case}_*.png'.")
     problems: list[str] = []
+    folder, folders = None if maps is None else drawing.maps_folder(card, maps), drawing.FileNames()
 
     def load(scan: Scan) -> Array | str:
         try:
@@ -127,9 +146,13 @@ def file_rows(
             return str(error)
 
     def readable() -> Iterator[Array]:
-        for pixels in site_data.with_progress(in_threads(load, scans), len(scans)):
+        loaded = site_data.with_progress(in_threads(load, scans), len(scans))
+        for scan, pixels in zip(scans, loaded, strict=True):
             problems.append(pixels if isinstance(pixels, str) else "")
             if not isinstance(pixels, str):
+                if folder:
+                    pictures = drawing.original_pictures(card, scan.sources)
+                    drawing.write_maps(model, pixels, pictures, folder, f"{folders.add(scan.id)}/")
                 yield pixels
 
     subjects, parts = readable(), []

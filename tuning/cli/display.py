@@ -1,15 +1,23 @@
 """A model's answers and scores as plain text."""
 
 import math
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from cbmtune.datasets.words import printable
+from cbmtune.tuning.outputs.evaluation import (
+    MAPS_NOTE,
+    Evaluation,
+    Scores,
+    caveats,
+    main_scores,
+    remarks,
+    rule_text,
+)
 from cbmtune.tuning.outputs.text import score_text, text_table
 
 if TYPE_CHECKING:
-    from cbmtune.tuning.api.evaluate import Evaluation, Scores
-    from cbmtune.tuning.api.interventions import ModelCurves
     from cbmtune.tuning.api.predict import Answer, ConceptAnswer
     from cbmtune.tuning.state.summary import Curves
     from cbmtune.tuning.stats.intervals import Estimate
@@ -84,7 +92,7 @@ def describe_curves(curves: "Curves") -> str:
     ]
     about = []
     if isinstance(curves, ModelCurves):
-        about = [f"{curves.subjects} subjects of the split '{curves.split}'.", *_caveats(curves)]
+        about = [f"{curves.subjects} subjects of the split '{curves.split}'.", *caveats(curves)]
     return _paragraphs(
         [
             *about,
@@ -96,72 +104,40 @@ def describe_curves(curves: "Curves") -> str:
     )
 
 
-def describe_evaluation(evaluation: "Evaluation") -> str:
-    rule = "Labels are the likeliest class."
-    if evaluation.threshold is not None:
-        rule = f"Labels are called at the model's threshold of {evaluation.threshold:.3f}."
-    rule += "" if evaluation.calibrated else " Probabilities are not calibrated."
+def describe_evaluation(evaluation: Evaluation) -> str:
+    rule = rule_text(evaluation)
     scores = [[name, _estimate(score)] for name, score in evaluation.scores.items()]
     at = f"sensitivity at specificity {evaluation.specificity:g}"
     rates = {name: _rates(own, at) for name, own in evaluation.rates.items()}
     parts = [
         f"{evaluation.subjects} subjects of the split '{evaluation.split}'. {rule}",
-        *_caveats(evaluation),
+        *caveats(evaluation),
         text_table([["metric", "score (95% interval)"], *scores]),
         _grid("class", rates),
     ]
     if evaluation.concepts:
         parts.append(_grid("concept", evaluation.concepts))
+    if evaluation.maps:
+        rows = [
+            [name, str(m.subjects), _estimate(m.peak_in_mask), f"{m.area:.3f}", f"{m.swapped:.3f}"]
+            for name, m in evaluation.maps.items()
+        ]
+        header = ["map", "subjects", "peak in mask", "area", "swapped"]
+        parts.append(f"{text_table([header, *rows])}\n{textwrap.fill(MAPS_NOTE, 100)}")
     for column, values in evaluation.by.items():
-        parts.append(_grid(column, {_part(v, own): _main(own) for v, own in values.items()}))
+        parts.append(_grid(column, {_part(v, own): main_scores(own) for v, own in values.items()}))
     if evaluation.impurity is not None:
         parts.append(f"Oracle impurity score: {evaluation.impurity:.3f} (0 is best)")
-    own = _paragraphs([*parts, *_remarks(evaluation)])
+    own = _paragraphs([*parts, *remarks(evaluation)])
     return "\n\n".join([own, *map(describe_evaluation, evaluation.others.values())])
-
-
-def _caveats(found: "Evaluation | ModelCurves") -> Iterator[str]:
-    """What a reader must know before the scores."""
-    if found.seen and found.seen_left_out:
-        yield f"{found.seen} more are left out, because the model was trained on their images."
-    elif found.seen:
-        yield (
-            f"The model was trained on images of {found.seen} of these subjects, "
-            "so these scores are too good."
-        )
-    if found.unmatched:
-        yield "\n- ".join(["What did not match the model:", *found.unmatched])
-
-
-def _remarks(evaluation: "Evaluation") -> Iterator[str]:
-    if evaluation.unlike:
-        yield (
-            f"{evaluation.unlike} subjects have masks or views unlike the training data's. "
-            "They are scored here, and `predict` gives them no answer."
-        )
-    if evaluation.same_group is None:
-        yield "The training data is not at hand, so groups were not compared with its own."
-    elif evaluation.same_group:
-        yield (
-            f"{evaluation.same_group} subjects with new images have a group, such as a patient, "
-            "named like one in the training data. If it is the same, these scores are too good."
-        )
 
 
 def _rates(rates: Mapping[str, "Estimate"], at: str) -> dict[str, "Estimate"]:
     return {at if name == "sensitivity_at_specificity" else name: r for name, r in rates.items()}
 
 
-def _part(value: str, own: "Scores") -> str:
+def _part(value: str, own: Scores) -> str:
     return f"{value or '(missing)'} (n={own.subjects})"
-
-
-def _main(own: "Scores") -> dict[str, "Estimate"]:
-    """What of one part of the subjects fits on a line."""
-    if len(own.rates) > 1:
-        return {name: own.scores[name] for name in ("auroc", "accuracy", "balanced_accuracy")}
-    [rates] = own.rates.values()
-    return {"auroc": own.scores["auroc"]} | {n: rates[n] for n in ("sensitivity", "specificity")}
 
 
 def _grid(title: str, rows: Mapping[str, Mapping[str, "Estimate"]]) -> str:

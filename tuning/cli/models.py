@@ -21,9 +21,9 @@ _MAPS = {
     "value": ("CONCEPT:DATA=MODEL", "Match a value of a concept with one of the model's."),
 }
 _PREDICT_OPTIONS = {
-    "one subject's images": {"mask", "as_json"},
-    "a folder or a table": {"out", "images", "mask", "id", "label", "keep", "sheet"},
-    "--data": {"out", "data", "split", "names"},
+    "one subject's images": {"mask", "as_json", "maps"},
+    "a folder or a table": {"out", "images", "mask", "id", "label", "keep", "sheet", "maps"},
+    "--data": {"out", "data", "split", "names", "maps"},
 }
 
 
@@ -104,6 +104,9 @@ def train_command(words: tuple[str, ...], **options: Any) -> None:
 @click.option("--set", "known", multiple=True, metavar="CONCEPT=VALUE", help="Correct a concept.")
 @click.option("--mask", multiple=True, help="Each image's mask; for a folder or table, a pattern.")
 @click.option("--json", "as_json", is_flag=True, help="Print one subject's answer as JSON.")
+@click.option(
+    "--maps", metavar="FOLDER", help="Draw where each concept was seen, into this folder."
+)
 @click.option("--out", metavar="FILE.csv", help="Write a row for each subject here.")
 @click.option(
     "--images", multiple=True, metavar="PATTERN", help="A subject's files: '{case}_*.png'."
@@ -150,19 +153,20 @@ def predict_command(
     if corrections and not loaded.card.config.kind.has_concepts:
         raise UserError(f"{model} is a black box with no concepts. Leave out --set.")
     if data:
-        _write(
-            data_rows(loaded, data, options["split"] or "all", corrections, options["names"]), out
-        )
+        split = options["split"] or "all"
+        _write(data_rows(loaded, data, split, corrections, options["names"], options["maps"]), out)
     elif out:
-        own = {name: options[name] for name in ("images", "id", "label", "sheet")}
+        own = {name: options[name] for name in ("images", "id", "label", "sheet", "maps")}
         own["mask"] = next(iter(options["mask"]), None)
         own["keep"] = [name.strip() for names in options["keep"] for name in names.split(",")]
         _write(file_rows(loaded, paths[0], corrections, **own), out, paths[0])
     elif loaded.card.config.kind.oracle and not corrections:
         raise UserError(f"{model} reads recorded concepts and no image. Give them with --set.")
     else:
-        answer = predict(loaded, paths, corrections, options["mask"])
+        answer = predict(loaded, paths, corrections, options["mask"], maps=options["maps"])
         click.echo(_json(answer) if options["as_json"] else describe_answer(answer))
+    if options["maps"]:
+        click.echo(f"The maps are in {options['maps']}. Start with an overview.png.", err=True)
 
 
 def _write(rows: Iterator[dict[str, object]], out: str, source: str = "") -> None:
@@ -200,6 +204,7 @@ def _write(rows: Iterator[dict[str, object]], out: str, source: str = "") -> Non
 @click.option("--by", multiple=True, metavar="COL", help="Score each value of a kept column apart.")
 @click.option("--specificity", default=0.9, show_default=True, help="Give the sensitivity at this.")
 @click.option("--json", "as_json", is_flag=True, help="Print the scores as JSON.")
+@click.option("--report", metavar="FOLDER", help="Write a page, tables and figures here.")
 @click.option("--hard", is_flag=True, help="Round the predicted concepts to 0 or 1.")
 @click.option("--impurity", is_flag=True, help="Add the oracle impurity score.")
 @map_options
@@ -221,6 +226,8 @@ def evaluate_command(model: str, words: tuple[str, ...], as_json: bool, **option
 
     found = evaluate(model, **options, **shift.model_dump())
     click.echo(_json(found) if as_json else describe_evaluation(found))
+    if options["report"]:
+        click.echo(f"Each split's report.html is in its folder in {options['report']}.", err=True)
 
 
 @click.command()

@@ -37,6 +37,22 @@ def sections_of(source: Source) -> list[Section]:
 
 
 def render(source: Source, sections: list[Section]) -> bytes:
+    leaderboard, summary = source.leaderboard, source.summary
+    ended = len(leaderboard.all) - len(leaderboard.open)
+    facts = [
+        f"{ended} of {summary.counts['planned']} configurations",
+        counted(summary.counts["subjects"], "subject"),
+        counted(summary.counts["folds"], "fold"),
+        summary.updated.strftime("%Y-%m-%d %H:%M %Z"),
+    ]
+    name = PurePosixPath(source.run.store.uri).name
+    return page(name, summary.state, facts, summary.data, summary.fingerprint, sections)
+
+
+def page(
+    name: str, state: str, facts: list[str], data: str, fingerprint: str, sections: list[Section]
+) -> bytes:
+    """`name`, `state` and `facts` head the page, and the data set stands at its foot."""
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
@@ -45,14 +61,14 @@ def render(source: Source, sections: list[Section]) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    environment.filters["counted"] = counted
     environment.filters["kind"] = lambda block: type(block).__name__
-    leaderboard = source.leaderboard
-    page = environment.get_template("page.html").render(
-        name=PurePosixPath(source.run.store.uri).name,
-        summary=source.summary,
-        ended=len(leaderboard.all) - len(leaderboard.open),
+    text = environment.get_template("page.html").render(
+        name=name,
+        state=state,
+        facts=facts,
+        data=data,
+        fingerprint=fingerprint,
         sections=sections,
         plotly=get_plotlyjs(),
     )
-    return page.encode(errors="replace")
+    return text.encode(errors="replace")

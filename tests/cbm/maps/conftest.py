@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
+from torch import nn
 
 import cbmtune
 from cbmtune.cbm.encoders.pretrained import Pretrained
@@ -60,5 +61,22 @@ def fit(configure, drawn):
         return refit(
             config, drawn.dataset, Pretrained(architecture=encoder), 0, precision="float32"
         )
+
+    return train
+
+
+class Colours(nn.Module):
+    """A user's own encoder, which turns its input and is blind to grey and to black padding."""
+
+    def forward(self, views):
+        return (views - views.mean(1, keepdim=True)).rot90(1, (2, 3)).relu().mean((2, 3))
+
+
+@pytest.fixture(scope="session")
+def fit_colours(fit):
+    def train(**settings):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("cbmtune.cbm.encoders.backbones.build_encoder", lambda _: Colours())
+            return fit("lab:colours", standardise=True, **settings)
 
     return train

@@ -3,7 +3,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from cbmtune.cbm.encoders.encoder import Encoder
 from cbmtune.cbm.encoders.pretrained import Pretrained
@@ -41,13 +40,8 @@ def test_maps_peak_where_the_finding_was_drawn(fit, drawn, settings):
     assert share_found(fit(**settings), drawn) >= 0.85
 
 
-def test_an_encoder_that_turns_its_input_gets_upright_maps(fit, drawn, monkeypatch):
-    class Turning(nn.Module):
-        def forward(self, views):
-            return (views - views.mean(1, keepdim=True)).rot90(1, (2, 3)).relu().mean((2, 3))
-
-    monkeypatch.setattr("cbmtune.cbm.encoders.backbones.build_encoder", lambda _: Turning())
-    assert share_found(fit("lab:turning", standardise=True, lr=0.05), drawn, 12) >= 0.85
+def test_an_encoder_that_turns_its_input_gets_upright_maps(fit_colours, drawn):
+    assert share_found(fit_colours(), drawn, 12) >= 0.85
 
 
 @pytest.mark.parametrize(

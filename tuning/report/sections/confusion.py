@@ -1,6 +1,6 @@
 """The winner's answers as `train` would give them: a threshold, its rates and a confusion table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -25,8 +25,11 @@ def confusion(held_out: HeldOut) -> Array:
     """[C, C] out-of-fold predictions by their true class and their answer."""
     calibrator, classes = held_out.calibrator, len(held_out.classes)
     called = calibrator.labels(calibrator.calibrated(held_out.probabilities))
-    cells = np.concatenate(held_out.labels) * classes + called
-    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+    return count(np.concatenate(held_out.labels), called, classes)
+
+
+def count(labels: Array, called: Array, classes: int) -> Array:
+    return np.bincount(labels * classes + called, minlength=classes**2).reshape(classes, classes)
 
 
 def blocks(held_out: HeldOut) -> Iterator[Block]:
@@ -40,13 +43,18 @@ def blocks(held_out: HeldOut) -> Iterator[Block]:
             f"misses {counts[1, 0]:,} of the {sizes[1]:,} “{classes[1]}”"
         )
     yield Text(f"{rule_text(held_out)} {rates}.")
-    rows = []
+    caption = "The confusion table, with the folds pooled."
+    yield Table("confusion", caption, rows(classes, counts), flattered=True)
+
+
+def rows(classes: Sequence[str], counts: Array) -> list[dict[str, Cell]]:
+    found, sizes = [], counts.sum(1)
+    recall = counts.diagonal() / np.where(sizes, sizes, np.nan)
     for at, name in enumerate(classes):
         row: dict[str, Cell] = {"true class": name, "subjects": int(sizes[at])}
         if len(classes) <= _MOST_COLUMNS:
             row |= {f"called {own}": int(n) for own, n in zip(classes, counts[at], strict=True)}
         elif (wrong := np.where(np.arange(len(classes)) == at, 0, counts[at])).any():
             row |= {"most mistaken for": classes[wrong.argmax()], "times": int(wrong.max())}
-        rows.append(row | {"share right": score(float(recall[at]))})
-    caption = "The confusion table, with the folds pooled."
-    yield Table("confusion", caption, rows, flattered=True)
+        found.append(row | {"share right": score(float(recall[at]))})
+    return found

@@ -24,15 +24,18 @@ FLATTERED = (
 )
 
 
-def roc_and_precision(truth: Array, scores: Array) -> Array:
-    """[2, 201] sensitivity by false positive rate, and precision by sensitivity."""
+def steps(truth: Array, scores: Array) -> tuple[Array, Array, Array]:
+    """The false positive rate, sensitivity and precision at each threshold, from the highest."""
     called = np.unique(-scores, return_inverse=True)[1]
     hits, false = (np.bincount(called, members).cumsum() for members in (truth, ~truth))
-    recall, alarms = hits / hits[-1], false / false[-1]
+    return false / false[-1], hits / hits[-1], hits / (hits + false)
+
+
+def roc_and_precision(truth: Array, scores: Array) -> Array:
+    """[2, 201] sensitivity by false positive rate, and precision by sensitivity."""
+    alarms, recall, precision = steps(truth, scores)
     reached = np.searchsorted(recall, _GRID.clip(1e-9) - 1e-12)
-    return np.stack(
-        [np.interp(_GRID, [0, *alarms], [0, *recall]), (hits / (hits + false))[reached]]
-    )
+    return np.stack([np.interp(_GRID, [0, *alarms], [0, *recall]), precision[reached]])
 
 
 def section(source: Source) -> Section:
@@ -45,7 +48,7 @@ def _curves(held_out: HeldOut) -> Iterator[Block]:
     classes, labels = held_out.classes, np.concatenate(held_out.labels)
     sizes, binary = np.bincount(labels, minlength=len(classes)), len(classes) == 2
     shown = [1] if binary else sorted(np.argsort(-sizes, kind="stable")[: len(plots.COLOURS)])
-    roc = [_diagonal()]
+    roc = [diagonal()]
     precision: list[plots.Json] = []
     key = [(classes[place], colour) for place, colour in zip(shown, plots.COLOURS, strict=False)]
     for place, (name, colour) in zip(shown, key, strict=True):
@@ -68,21 +71,24 @@ def _curves(held_out: HeldOut) -> Iterator[Block]:
             else f"Each of the {len(shown)} largest classes"
         )
         what = f"{some} against the rest, as a mean over the folds."
-    figures = [
-        _square("ROC", roc, "1 − specificity", "Sensitivity"),
-        _square("Precision-recall", precision, "Sensitivity (recall)", "Precision"),
-        _calibration(labels, held_out.probabilities),
-    ]
+    figures = [*squares(roc, precision), calibration(labels, held_out.probabilities)]
     yield Text(FLATTERED)
-    calibration = (
+    about_calibration = (
         "The calibration curve pools the folds, before a trained model's own calibration. On its "
         "diagonal, probabilities mean what they say."
     )
-    yield Figures(figures, f"{what} {calibration}", 3, () if binary else key)
+    yield Figures(figures, f"{what} {about_calibration}", 3, () if binary else key)
     yield from confusion.blocks(held_out)
 
 
-def _calibration(labels: Array, probabilities: Array) -> Figure:
+def squares(roc: list[plots.Json], precision: list[plots.Json]) -> list[Figure]:
+    return [
+        _square("ROC", roc, "1 − specificity", "Sensitivity"),
+        _square("Precision-recall", precision, "Sensitivity (recall)", "Precision"),
+    ]
+
+
+def calibration(labels: Array, probabilities: Array) -> Figure:
     binary = probabilities.shape[1] == 2
     said = probabilities[:, 1] if binary else probabilities.max(1)
     right = labels == (1 if binary else probabilities.argmax(1))
@@ -91,12 +97,12 @@ def _calibration(labels: Array, probabilities: Array) -> Figure:
     parts = [bins == each for each in np.unique(bins)]
     x, y = ([values[part].mean() for part in parts] for values in (said, right))
     tips = (f"{right[part].sum()} of {part.sum()} predictions" for part in parts)
-    data = [_diagonal(), plots.dots(x, y, "", plots.BLUE, tips) | {"mode": "lines+markers"}]
+    data = [diagonal(), plots.dots(x, y, "", plots.BLUE, tips) | {"mode": "lines+markers"}]
     across = "Predicted probability" if binary else "Probability of the answer given"
     return _square("Calibration", data, across, "Observed share" if binary else "Share right")
 
 
-def _diagonal() -> plots.Json:
+def diagonal() -> plots.Json:
     return plots.line([0, 1], [0, 1], "", plots.GREY, dash="dot", width=1)
 
 

@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import cbmtune
+from cbmtune.cbm.maps.drawing import FileNames
+from cbmtune.datasets.images.steps import Preparation
+
+
+@pytest.fixture(scope="module")
+def models(fit_colours):
+    return {zoom: fit_colours(zoom=zoom, mirror=True) for zoom in (1.0, 1.3)}
+
+
+def hottest(path, original):
+    """The (x, y) about which the map has added the most yellow."""
+    drawn, plain = (np.asarray(Image.open(each), float) for each in (path, original))
+    assert drawn.shape == plain.shape
+    added = drawn[..., 1] - drawn[..., 2] + 1e-3 * (drawn[..., 0] - drawn[..., 2])
+    return np.argwhere(added > 0.6 * added.max()).mean(0)[::-1]
+
+
+@pytest.mark.parametrize(
+    ("steps", "zoom", "side", "centre"),
+    [
+        ({"square": "pad"}, 1.0, 56, (66, 122)),
+        ({"square": "pad"}, 1.3, 56, (178, 66)),
+        ({"square": "crop"}, 1.0, 38, (206, 44)),
+        ({"square": "stretch"}, 1.0, 46, (66, 156)),
+        ({"crop": (160, 20, 288, 148)}, 1.3, 24, (236, 48)),
+        ({"crop": (100, 0, 300, 200), "cut": True}, 1.0, 18, (249, 101)),
+    ],
+    ids=str,
+)
+def test_a_map_is_drawn_on_the_finding_in_the_original(
+    models, drawn, tmp_path, steps, zoom, side, centre
+):
+    image, mask = (
+        drawn.paint(tmp_path / "scan.png", (300, 200), side, red=centre),
+        np.zeros((200, 300), bool),
+    )
+    mask[96:160, 190:254] = True
+    Image.fromarray(mask).save(tmp_path / "mask.png")
+    card = models[zoom].card.model_copy(update={"preparation": Preparation(decoder=2, **steps)})
+    model = replace(models[zoom], card=card)
+    cbmtune.predict(model, [image] * 2, masks=[tmp_path / "mask.png"] * 2, maps=tmp_path / "maps")
+    assert np.abs(hottest(tmp_path / "maps/scan/red.png", image) - centre).max() < side / 2
+
+
+def test_what_the_model_never_saw_is_shaded(models, drawn, tmp_path):
+    image = drawn.paint(tmp_path / "scan.png", (130, 130), 0)
+    cbmtune.predict(models[1.3], [image] * 2, maps=tmp_path)
+    blue = np.asarray(Image.open(tmp_path / "scan/green.png"))[..., 2]
+    assert blue[:14].mean() < 65 and blue[16:114, 16:114].mean() > 75
+
+
+def test_many_subjects_get_a_folder_each(models, drawn, tmp_path):
+    (scans := tmp_path / "scans").mkdir()
+    for name in ("a_0", "a_1", "b_0", "b_1"):
+        drawn.paint(scans / f"{name}.png", (32, 32), 6, red=(7, 7))
+    (scans / "c_0.png").write_text("damaged")
+    cbmtune.predict_files(models[1.0], scans, images="{case}_*.png", maps=tmp_path / "maps")
+    files = {str(path.relative_to(tmp_path / "maps")) for path in tmp_path.glob("maps/*/*/*")}
+    names = ("red", "green", "overview")
+    assert files == {f"{s}/{s}_{v}/{name}.png" for s in "ab" for v in "01" for name in names}
+
+
+def test_any_words_become_distinct_names_inside_the_folder():
+    names = FileNames()
+    words = ["../x", "..", "", "Halo", "halo", "a/b", "a b", "Größe", "ü" * 200]
+    expected = ["_x", "_", "_~2", "Halo", "halo~2", "a_b", "a_b~2", "Größe", "ü" * 75]
+    assert list(map(names.add, words)) == expected
