@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from cbmtune.tuning.api.best import best
     from cbmtune.tuning.api.copy import copy
     from cbmtune.tuning.api.evaluate import evaluate
+    from cbmtune.tuning.api.export import export
     from cbmtune.tuning.api.interventions import interventions
     from cbmtune.tuning.api.predict import predict
     from cbmtune.tuning.api.predict_many import predict_data, predict_files
@@ -29,6 +30,7 @@ __all__ = [
     "best",
     "copy",
     "evaluate",
+    "export",
     "frames",
     "import_data",
     "inspect",
@@ -50,6 +52,7 @@ _MODULES = {
     "tuning.api.copy": ("copy",),
     "tuning.api.sweep": ("sweep",),
     "tuning.api.evaluate": ("evaluate",),
+    "tuning.api.export": ("export",),
     "tuning.outputs.dataframes": ("frames",),
     "tuning.api.predict": ("predict",),
     "tuning.api.predict_many": ("predict_data", "predict_files"),

@@ -24,7 +24,7 @@ from cbmtune.cluster.errors import UserError
 
 
 class _ReachedError(Exception):
-    """Ends a forward pass at the last block, and carries that block's input."""
+    """Ends a forward pass at the last block."""
 
 
 class Encoder(nn.Module):
@@ -87,7 +87,7 @@ class Encoder(nn.Module):
                 return self._vectors(views, self.mirror)
             with self._autocast():
                 rows = self._before(self.tail[0], views).float()
-        return rows.reshape(len(pixels), self.looks, *rows.shape[1:])
+        return rows.reshape(-1, self.looks, *rows.shape[1:])
 
     def forward(self, rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """The trained part: from `frozen`'s output to [V, width]."""
@@ -154,16 +154,16 @@ class Encoder(nn.Module):
         return vectors
 
     def _before(self, block: nn.Module, views: Tensor) -> Tensor:
-        def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            raise _ReachedError(inputs[0])
+        reached: list[Tensor] = []
 
-        with block.register_forward_pre_hook(stop):
-            try:
-                self.network.forward_features(views)
-            except _ReachedError as reached:
-                block_input: Tensor = reached.args[0]
-                return block_input
-        raise RuntimeError("the last block was never reached")
+        def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            reached.append(inputs[0])
+            if not torch.compiler.is_exporting():  # An export must run on, and drops the rest.
+                raise _ReachedError
+
+        with block.register_forward_pre_hook(stop), suppress(_ReachedError):
+            self.network.forward_features(views)
+        return reached[0]
 
     def _later_modules(self, path: str) -> Iterator[nn.Module]:
         """A module, then its later siblings, then those of each of its ancestors."""

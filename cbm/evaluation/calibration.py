@@ -12,7 +12,7 @@ from cbmtune.datasets.schema import Frozen
 
 OF_LABELS = ("accuracy", "balanced_accuracy", "macro_f1")
 """The metrics that count called labels, and so depend on a threshold."""
-_FLOOR = 1e-12
+FLOOR = 1e-12
 _LEAST_SLOPE = 0.01
 """Above 0, so that calibration never reverses or flattens the order of two-class answers."""
 
@@ -107,4 +107,4 @@ def _reaching(aim: Aim, scores: Array, labels: Array) -> float:
 
 
 def _logs(probabilities: Array) -> Array:
-    return np.asarray(np.log(np.maximum(probabilities.astype(float), _FLOOR)))
+    return np.asarray(np.log(np.maximum(probabilities.astype(float), FLOOR)))

@@ -13,7 +13,7 @@ from scipy.special import expit, softmax
 from torch import Tensor
 
 from cbmtune.cbm.config import Config
-from cbmtune.cbm.evaluation.calibration import Calibrator
+from cbmtune.cbm.evaluation.calibration import FLOOR, Calibrator
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Prediction, continuous_columns
 from cbmtune.cbm.heads import Outputs, TargetHead
@@ -52,6 +52,19 @@ class Scale(BaseModel):
     def errors(self) -> Array:
         """`error` in each concept's own unit."""
         return np.multiply(self.spread, self.error or 1)
+
+    def inputs(self, known: Tensor, schema: Schema) -> Tensor:
+        """Concept values [..., K] as the head reads them, and NaN where they are NaN."""
+        tensor = known.new_tensor
+        values = torch.where(known == 1, tensor(self.present), tensor(self.absent))
+        numbers = (known - tensor(self.centre)) / tensor(self.spread)
+        return torch.where(_continuous(schema) | known.isnan(), numbers, values)
+
+    def values(self, logits: Tensor, known: Tensor, schema: Schema) -> Tensor:
+        """[..., K] probabilities, or numbers in their own units. What is `known` stands instead."""
+        numbers = logits * logits.new_tensor(self.spread) + logits.new_tensor(self.centre)
+        predicted = torch.where(_continuous(schema), numbers, logits.sigmoid())
+        return torch.where(known.isnan(), predicted, known)
 
     @classmethod
     def of(cls, stats: TrainStats, config: Config, logits: Array, truth: Array) -> "Scale":
@@ -139,25 +152,18 @@ class Bottleneck:
         """The prediction when `known` [K] or [n, K] replaces the concepts where it is not NaN."""
         logits = self.logits
         known = np.broadcast_to(np.nan if known is None else known, logits.concepts.shape)
-        unknown = np.isnan(known)
-        if not unknown.all():
+        if not np.isnan(known).all():
             values = self.as_inputs(known)
             parts = [slice(start, start + _AT_ONCE) for start in range(0, len(known), _AT_ONCE)]
             outs = [self.head(_outputs(logits.of(part)), values[None, part]) for part in parts]
             concepts = torch.cat([out.concepts[0] for out in outs]).numpy()
             classes = torch.cat([out.classes[0] for out in outs]).numpy()
             logits = Logits(concepts, logits.side, classes, logits.dropped)
-        own = as_prediction(logits, self.schema, self.scale)
-        return Prediction(own.classes, np.where(unknown, own.concepts, known).astype(np.float32))
+        own = self.scale.values(_double(logits.concepts), _double(known), self.schema)
+        return Prediction(softmax(logits.classes, -1), own.float().numpy())
 
     def as_inputs(self, known: Array) -> Tensor:
-        """Concept values [..., K] as the head reads them, and NaN where they are NaN."""
-        scale = self.scale
-        values = np.where(known == 1, scale.present, scale.absent)
-        numbers = (known - scale.centre) / scale.spread
-        return _tensor(
-            np.where(continuous_columns(self.schema) | np.isnan(known), numbers, values)
-        )[0]
+        return self.scale.inputs(_double(known), self.schema).float()
 
     def inputs(self, known: Array | None) -> Tensor:
         """[n, K] what the head reads. For CBM-AR, which reads samples, it is their mean."""
@@ -228,11 +234,28 @@ class Ensemble:
         return self._averaged([member.predict_hard() for member in self.members])
 
     def _averaged(self, each: Sequence[Prediction]) -> Prediction:
-        classes = _mean([self.decision.calibrated(own.classes) for own in each])
+        classes = calibrated_mean(_double([own.classes for own in each]), self.decision).numpy()
+        classes = classes if self.decision.calibration else classes.astype(each[0].classes.dtype)
         return Prediction(classes, _mean([own.concepts for own in each]))
 
     def weights(self) -> Array:
         return _mean([member.weights() for member in self.members])
+
+
+def calibrated_mean(probabilities: Tensor, decision: Calibrator) -> Tensor:
+    """From the members' probabilities [M, ..., C] to the model's [..., C]."""
+    if own := decision.calibration:
+        logs = probabilities.clamp(min=FLOOR).log()
+        probabilities = (own.slope * logs + logs.new_tensor(own.offsets)).softmax(-1)
+    return probabilities.mean(0)
+
+
+def _continuous(schema: Schema) -> Tensor:
+    return torch.tensor(continuous_columns(schema))
+
+
+def _double(values: Array | list[Array]) -> Tensor:
+    return torch.from_numpy(np.array(values, float))
 
 
 def _mean(arrays: Sequence[Array]) -> Array:

@@ -13,6 +13,7 @@ from cbmtune.tuning.cli import models, runs
 from cbmtune.tuning.cli.cluster import cluster_command
 from cbmtune.tuning.cli.copy import copy_command
 from cbmtune.tuning.cli.data import import_command, inspect_command
+from cbmtune.tuning.cli.export import export_command
 from cbmtune.tuning.cli.repeats import refuse_repeats
 from cbmtune.tuning.cli.report import report_command
 
@@ -27,6 +28,7 @@ _COMMANDS = {
     "predict": models.predict_command,
     "evaluate": models.evaluate_command,
     "interventions": models.interventions_command,
+    "export": export_command,
     "copy": copy_command,
     "cluster": cluster_command,
 }

@@ -1,0 +1,116 @@
+"""What a program needs to know to use an exported graph, as `export.json` holds it."""
+
+from collections.abc import Iterator
+
+from cbmtune.cbm.export.network import view_slots
+from cbmtune.cbm.saved.card import Card
+from cbmtune.datasets.images.preparation import PATCH_CANVAS, PATCH_SIDE
+from cbmtune.datasets.images.steps import Preparation
+from cbmtune.datasets.schema import Concept, Frozen
+
+
+class Agreement(Frozen):
+    """The largest difference between a probability of the graph and that of `predict`."""
+
+    inputs: str
+    float32: float
+    """From the model when it computes in float32, as the graph does."""
+    bfloat16: float | None
+    """From the model as it is stored, if that computes in bfloat16."""
+
+
+class Export(Frozen):
+    format: int = 1
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    classes: tuple[str, ...]
+    threshold: float | None
+    """The last class is the label from this probability up. If None, the likeliest one is."""
+    calibrated: bool
+    concepts: tuple[Concept, ...]
+    columns: tuple[str, ...]
+    most_views: int | None
+    """The most that the graph takes, if it has a limit."""
+    steps: list[str]
+    """How a file becomes `pixels`, in words."""
+    preparation: Preparation
+    size: int
+    zoom: float
+    silhouette: bool
+    agreement: Agreement
+
+
+def describe(card: Card, agreement: Agreement) -> Export:
+    config, schema, data = card.config, card.meaning, card.data
+    size, columns = config.size, len(schema.columns)
+    unused = "" if config.kind.has_concepts else " This model has no concepts, so ignore it."
+    return Export(
+        inputs={
+            "pixels": f"uint8 [views, {size}, {size}, {3 + config.silhouette}]: one subject's "
+            f"views in order. Training subjects had {data.fewest_views} to {data.most_views}.",
+            "corrections": f"float32 [{columns}], by `columns`: NaN to use the prediction, else 0 "
+            "or 1, or a continuous concept's value. Set all columns of a concept or none.",
+        },
+        outputs={
+            "probabilities": f"float32 [{len(schema.classes)}], by `classes`.",
+            "concepts": f"float32 [{columns}], by `columns`: a probability, or a continuous "
+            f"concept's value.{unused}",
+        },
+        classes=schema.classes,
+        threshold=card.decision.threshold,
+        calibrated=bool(card.decision.calibration),
+        concepts=schema.concepts,
+        columns=schema.columns,
+        most_views=view_slots(card),
+        steps=list(_steps(card)),
+        preparation=card.preparation,
+        size=size,
+        zoom=config.zoom,
+        silhouette=config.silhouette,
+        agreement=agreement,
+    )
+
+
+def _steps(card: Card) -> Iterator[str]:
+    steps, size = card.preparation, card.config.size
+    in_python = "Only cbmtune.datasets.images.preparation.load_subject repeats this exactly."
+    marked = " that its mask marks" if steps.cut else ""
+    yield (
+        f"Decode each file upright, as 8-bit grey or RGB. Of a clip or volume, take up to "
+        f"{steps.frames} evenly spaced frames{marked}. Each frame is a view."
+    )
+    for kind, scale in steps.scales.items():
+        ends = f"{scale[0]:g} to {scale[1]:g}" if scale else "its own window, or else its own range"
+        yield f"For a file of the kind '{kind}', map {ends} onto 0 to 255. {in_python}"
+    if steps.decoder == 1:
+        yield f"Scale a frame of more than 8 bits by itself. {in_python}"
+    if steps.crop:
+        yield f"Crop to left, top, right, bottom = {', '.join(map(str, steps.crop))}."
+    yield "If pixels are not square, stretch the coarser axis until they are."
+    if steps.ultrasound:
+        yield f"Inpaint marks, crop to the scan, and equalise its contrast. {in_python}"
+    if steps.cut:
+        yield (
+            "Cut a square about the centre of the mask's bounding box, "
+            f"{1 + 2 * steps.mask_margin:g} times as long as that box's longer side. Move it, and "
+            "if need be shorten it, to lie inside the image."
+        )
+    if steps.patches:
+        yield (
+            f"Resize to {PATCH_CANVAS} × {PATCH_CANVAS}, and cut {steps.patches} views of "
+            f"{PATCH_SIDE} × {PATCH_SIDE} at pseudo-random places. {in_python}"
+        )
+    else:
+        yield f"If the longer side exceeds {steps.size}, shrink it to that, keeping the shape."
+    if steps.square != "stretch":
+        how = "pad it with black" if steps.square == "pad" else "crop it"
+        yield f"To make it square, {how} evenly on both sides."
+    side = size + 2 * round(size * (card.config.zoom - 1) / 2)
+    centre = f" Keep the central {size} × {size}." if side > size else ""
+    yield f"Resize to {side} × {side}, as RGB from 0 to 255.{centre}"
+    if card.config.silhouette:
+        yield (
+            f"Prepare the mask likewise, but resize all of it to {size} × {size}. Add it as a "
+            "fourth channel, which is 1 where it exceeds 127 and otherwise 0."
+        )
+    yield "Always resize as Pillow's bilinear filter does, with antialiasing. Do not normalise."

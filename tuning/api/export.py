@@ -1,0 +1,85 @@
+"""`export`: a saved model as an ONNX graph, for programs that have neither cbm-tune nor torch."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from scipy.ndimage import zoom
+
+from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.export.description import Agreement, Export, describe
+from cbmtune.cbm.export.graph import Case, graph_answers, in_float32, model_answers, to_onnx
+from cbmtune.cbm.export.network import view_slots
+from cbmtune.cbm.saved.card import Card
+from cbmtune.cbm.saved.model import Model
+from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.storage.paths import resolve_output
+from cbmtune.cluster.storage.uris import open_store
+from cbmtune.datasets.dataset import open_dataset
+
+GRAPH, DESCRIPTION, FLOAT32 = "model.onnx", "export.json", "float32"
+TOLERANCE = 1e-3
+_SUBJECTS = 16
+
+
+def export(
+    model: Model | str | Path, out: str | Path, *, overwrite: bool = False, trust: bool = False
+) -> Export:
+    """Write `model.onnx` and its description, once ONNX Runtime has given `predict`'s answers.
+
+    A model that computes in bfloat16 is exported in float32. It is then also saved so, in the
+    folder `float32`, for `predict` and `evaluate` to give the graph's answers.
+    """
+    model, folder = Model.open(model, trust), open_store(resolve_output(str(out)))
+    if folder.exists(GRAPH) and not overwrite:
+        raise UserError(f"{folder.uri} already has a {GRAPH}. Add --overwrite to replace it.")
+    exact, (inputs, cases) = in_float32(model), _cases(model.card)
+    graph = to_onnx(exact)
+    answers, rounds = graph_answers(graph, cases), model.card.precision == "bfloat16"
+
+    def difference(other: Model) -> float:
+        return float(np.abs(answers - model_answers(other, cases)).max())
+
+    agreement = Agreement(
+        inputs=inputs, float32=difference(exact), bfloat16=difference(model) if rounds else None
+    )
+    if not agreement.float32 <= TOLERANCE:
+        raise UserError(
+            f"This model cannot be exported: on {inputs}, its graph's probabilities differ from "
+            f"its own by {agreement.float32:.2g}. Only {TOLERANCE:g} is allowed."
+        )
+    description = describe(model.card, agreement)
+    if rounds:
+        exact.save(open_store(f"{folder.uri}/{FLOAT32}"))
+    folder.write(DESCRIPTION, description.model_dump_json(indent=2).encode())
+    folder.write(GRAPH, graph)
+    return description
+
+
+def _cases(card: Card) -> tuple[str, list[Case]]:
+    """Subjects to compare answers on, and what they are. Every second has corrections."""
+    random, (what, subjects) = np.random.default_rng(0), _subjects(card)
+    cases = []
+    for number, views in enumerate(subjects):
+        known = random.integers(2, size=len(card.meaning.columns)) + card.scales[0].centre
+        known[random.random(len(known)) >= number % 2 / 2] = np.nan
+        cases.append((views[: view_slots(card)], known.astype(np.float32)))
+    return f"{len(cases)} {what}", cases
+
+
+def _subjects(card: Card) -> tuple[str, list[Array]]:
+    with suppress(UserError):
+        if not card.data.uri.startswith("s3://"):  # Local work opens no connection.
+            training = open_dataset(card.data.uri)
+            if training.fingerprint == card.data.fingerprint:
+                some = training.where(
+                    np.arange(len(training)) % -(-len(training) // _SUBJECTS) == 0
+                )
+                return "training subjects", list(some.subject_pixels(*card.config.framing))
+    random, config, subjects = np.random.default_rng(0), card.config, []
+    for number in range(_SUBJECTS):
+        coarse = random.uniform(0, 255, (1 + number % min(3, card.data.most_views), 4, 4, 4))
+        views = zoom(coarse, (1, config.size / 4, config.size / 4, 1), order=1).astype(np.uint8)
+        views[..., 3] //= 128
+        subjects.append(views[..., : 3 + config.silhouette])
+    return "made-up subjects", subjects
