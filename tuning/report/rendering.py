@@ -4,7 +4,7 @@ import base64
 from pathlib import PurePosixPath
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from plotly.offline import get_plotlyjs
+from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report.blocks import Section
