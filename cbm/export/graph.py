@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from cbmtune.cbm.export.network import Network, view_slots
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cluster.errors import UserError
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Otherwise ONNX Runtime reports to Microsoft.
 try:
     import onnxruntime
     import onnxscript  # noqa: F401
@@ -77,7 +79,6 @@ def to_onnx(model: Model) -> bytes:
 
 def graph_answers(graph: bytes, cases: Sequence[Case]) -> Array:
     """[n, C] the probabilities that ONNX Runtime gives."""
-    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     try:

@@ -10,7 +10,7 @@ from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.export.description import Agreement, Export, describe
 from cbmtune.cbm.export.graph import Case, graph_answers, in_float32, model_answers, to_onnx
 from cbmtune.cbm.export.network import view_slots
-from cbmtune.cbm.saved.card import Card
+from cbmtune.cbm.saved.card import FORMAT, Card
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.paths import resolve_output
@@ -31,8 +31,9 @@ def export(
     folder `float32`, for `predict` and `evaluate` to give the graph's answers.
     """
     model, folder = Model.open(model, trust), open_store(resolve_output(str(out)))
-    if folder.exists(GRAPH) and not overwrite:
-        raise UserError(f"{folder.uri} already has a {GRAPH}. Add --overwrite to replace it.")
+    for name in (GRAPH, DESCRIPTION, f"{FLOAT32}/{FORMAT.file}"):
+        if folder.exists(name) and not overwrite:
+            raise UserError(f"{folder.uri} already has {name}. Add --overwrite to replace it.")
     exact, (inputs, cases) = in_float32(model), _cases(model.card)
     graph = to_onnx(exact)
     answers, rounds = graph_answers(graph, cases), model.card.precision == "bfloat16"

@@ -1,8 +1,8 @@
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
-import onnxruntime
 import pytest
 from torch import nn
 
@@ -11,6 +11,7 @@ from cbmtune.cbm.evaluation.calibration import Calibration, Calibrator
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cbm.saved.refit import refit
 from cbmtune.cluster.errors import UserError
+from cbmtune.cluster.storage.uris import open_store
 from cbmtune.tuning.api.export import export
 
 CALIBRATED = Calibrator(calibration=Calibration(slope=3, offsets=(0.4, -0.2)), threshold=0.3)
@@ -33,6 +34,8 @@ def train(configure, measured_digits):
 
 
 def run(folder):
+    import onnxruntime  # Only after `export` has turned its telemetry off.
+
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     return lambda pixels, known: session.run(None, {"pixels": pixels, "corrections": known})
 
@@ -65,11 +68,15 @@ def test_the_graph_gives_predicts_answers_for_any_number_of_views(
     assert b".py" not in (tmp_path / "model.onnx").read_bytes()
     with pytest.raises(UserError, match="--overwrite"):
         export(model, tmp_path)
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
 def test_an_unrolled_bfloat16_model_is_exported_with_its_float32_twin(train, digits, tmp_path):
     model = train(precision="bfloat16", fusion="lstm", finetune="last", encoders="per-view")
-    found, graph = export(model, tmp_path), run(tmp_path)
+    model.save(open_store(tmp_path / "float32"))
+    with pytest.raises(UserError, match=r"already has float32/model\.json"):
+        export(model, tmp_path)
+    found, graph = export(model, tmp_path, overwrite=True), run(tmp_path)
     assert found.agreement.float32 < 1e-5 < found.agreement.bfloat16 < 0.05
     assert model.members[0].encoder.each[0].precision == "bfloat16"
     twin = Model.load(str(tmp_path / "float32"))
