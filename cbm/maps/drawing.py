@@ -4,7 +4,8 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.cluster.storage.uris import Store, open_store
 from cbmtune.datasets.images.preparation import WHOLE, Placement, Region, placements, within
 from cbmtune.datasets.importing.cohort import Source
+from cbmtune.datasets.schema import Concept
+from cbmtune.datasets.words import is_yes_or_no, normalise
 
 OVERVIEW = "overview"
 _LONGEST_SIDE, _TILE, _TILES_ACROSS = 2048, 256, 4
@@ -56,33 +59,60 @@ def stored_pictures(views: Array) -> Iterator[Picture]:
         yield Picture(f"view-{number}", Image.fromarray(view), [Placement(WHOLE, WHOLE)])
 
 
+@dataclass(frozen=True)
+class Canvas:
+    """A picture with the maps [V, K, SIZE, SIZE] of its views, which go up to 1."""
+
+    picture: Picture
+    maps: Array
+    seen: Array
+    """[H, W] where the model looks."""
+
+    @cached_property
+    def ground(self) -> Image.Image:
+        shade = np.where(self.seen, 1, _SHADE)[..., None]
+        return Image.fromarray((np.asarray(self.picture.image.convert("RGB")) * shade).astype("u1"))
+
+    def with_map(self, column: int) -> Image.Image:
+        views, drawn = zip(self.picture.views, self.maps, strict=False), self.ground.copy()
+        spread = [_spread(own[column], view.square, drawn.size) for view, own in views]
+        layer = heat(np.max([np.zeros(self.seen.shape), *spread], 0) * self.seen)
+        drawn.paste(layer, mask=layer)
+        return drawn
+
+
+def canvases(
+    model: Model, pixels: Array, predicted: Array, pictures: Iterable[Picture]
+) -> Iterator[Canvas]:
+    """A map is as strong as its `predicted` [K] probability, so an absent finding stays faint."""
+    card, maps = model.card, concept_maps(model, pixels)
+    weights = _weights(card, predicted)
+    weights /= np.maximum((maps * np.sign(weights)[:, None, None]).max((0, 2, 3)), 1e-12)
+    maps = maps[: 1 if card.config.fusion == "first" else None] * weights[:, None, None]
+    rim = 0 if card.config.silhouette else (1 - 1 / card.config.zoom) / 2
+    for picture in pictures:
+        own, maps = maps[: len(picture.views)], maps[len(picture.views) :]
+        size = picture.image.size
+        seen = np.zeros(size[::-1], bool)
+        for view in picture.views[: len(own)]:
+            centre = within(view.square, (rim, rim, 1 - rim, 1 - rim), (1, 1))
+            seen |= _inside(view.kept, size) & _inside(centre, size)
+        yield Canvas(picture, own, seen)
+
+
 def write_maps(
     model: Model, pixels: Array, pictures: Iterable[Picture], folder: Store, prefix: str = ""
 ) -> None:
     """For each picture, a folder with a file for each concept and an overview of them all."""
-    card, maps = model.card, concept_maps(model, pixels)
-    shown = list(_shown(card, model.encode_subjects([pixels]).predict().concepts[0]))
-    peaks = np.maximum(maps.max((0, 2, 3)), 1e-12)
-    rim = 0 if card.config.silhouette else (1 - 1 / card.config.zoom) / 2
-    own_maps, folders = iter(maps[: 1 if card.config.fusion == "first" else None]), FileNames()
-    for picture in pictures:
-        views = list(zip(picture.views, islice(own_maps, len(picture.views)), strict=False))
-        size, place, files = picture.image.size, prefix + folders.add(picture.name), FileNames()
-        seen = np.zeros(size[::-1], bool)
-        for view, _ in views:
-            centre = within(view.square, (rim, rim, 1 - rim, 1 - rim), (1, 1))
-            seen |= _inside(view.kept, size) & _inside(centre, size)
-        shade = np.where(seen, 1, _SHADE)[..., None]
-        ground = Image.fromarray((np.asarray(picture.image.convert("RGB")) * shade).astype("u1"))
-        tiles, overview = [], files.add(OVERVIEW)
-        for name, caption, column, weight in shown:
-            spread = [_spread(own[column], view.square, size) for view, own in views]
-            strength = np.max([np.zeros(seen.shape), *spread], 0) * seen / peaks[column]
-            drawn, layer = ground.copy(), heat(strength * weight)
-            drawn.paste(layer, mask=layer)
-            folder.write(f"{place}/{files.add(name)}.png", _png(drawn))
+    predicted, folders = model.encode_subjects([pixels]).predict().concepts[0], FileNames()
+    for canvas in canvases(model, pixels, predicted, pictures):
+        place, files = prefix + folders.add(canvas.picture.name), FileNames()
+        tiles, overview = [("", _tile(canvas.ground))], files.add(OVERVIEW)
+        for name, caption, column in _shown(model.card, predicted):
+            drawn = canvas.with_map(column)
+            folder.write(f"{place}/{files.add(name)}.png", png(drawn))
             tiles.append((f"{name}\n{caption}", _tile(drawn)))
-        folder.write(f"{place}/{overview}.png", _png(_sheet([("", _tile(ground)), *tiles])))
+        folder.write(f"{place}/{overview}.png", png(_sheet(tiles)))
 
 
 def heat(strength: Array) -> Image.Image:
@@ -106,17 +136,37 @@ class FileNames:
         return name
 
 
-def _shown(card: Card, predicted: Array) -> Iterator[tuple[str, str, int, float]]:
-    """Each concept's name, caption, column and weight. A finding that is not seen stays faint."""
+def is_two_sided(concept: Concept) -> bool:
+    """Whether it is binary, and each value is something to see, as with sharp and indistinct."""
+    return concept.kind == "binary" and not is_yes_or_no(map(normalise, concept.values))
+
+
+def _weights(card: Card, predicted: Array) -> Array:
+    """[K] each value's probability, and 1 for a continuous concept.
+
+    It is negative where a two-sided concept has its first value, whose map is the opposite one.
+    """
+    weights = predicted.astype(np.float32)
     for concept, columns in zip(card.meaning.concepts, card.meaning.slices, strict=True):
-        top = int(predicted[columns].argmax())
-        value = float(predicted[columns][top])
         if concept.kind == "continuous":
-            yield concept.name, f"{value:.4g}", columns.start, 1.0
+            weights[columns] = 1
+        elif concept.kind == "categorical":
+            weights[columns] /= max(weights[columns].sum(), 1e-30)
+        elif is_two_sided(concept) and weights[columns.start] <= 0.5:
+            weights[columns] -= 1
+    return weights
+
+
+def _shown(card: Card, predicted: Array) -> Iterator[tuple[str, str, int]]:
+    """Each concept's name, caption and column."""
+    weights = _weights(card, predicted)
+    for concept, columns in zip(card.meaning.concepts, card.meaning.slices, strict=True):
+        column = columns.start + (top := int(predicted[columns].argmax()))
+        if concept.kind == "continuous":
+            yield concept.name, f"{predicted[column]:.4g}", column
         else:
-            value /= max(float(predicted[columns].sum()), 1e-30) if len(concept.columns) > 1 else 1
-            word = concept.values[1 if concept.kind == "binary" else top]
-            yield concept.name, f"p({word}) = {value:.2f}", columns.start + top, value
+            word = concept.values[int(weights[column] >= 0) if concept.kind == "binary" else top]
+            yield concept.name, f"p({word}) = {abs(weights[column]):.2f}", column
 
 
 def _inside(region: Region, size: tuple[int, int]) -> Array:
@@ -150,6 +200,6 @@ def _sheet(tiles: Sequence[tuple[str, Image.Image]]) -> Image.Image:
     return sheet
 
 
-def _png(image: Image.Image) -> bytes:
+def png(image: Image.Image) -> bytes:
     image.save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()

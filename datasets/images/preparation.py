@@ -154,10 +154,15 @@ def placements(
     """Each frame of a file, and where in it lie the views that `prepare` gives."""
     for frame in _frames(file, masks, steps):
         views = [
-            Placement(kept, within(kept, _square_box(image.size, steps), image.size))
+            placement(image.size, steps, kept)
             for image, _, kept in _transformed(file, frame, _pixel_hash(frame.image), steps)
         ]
         yield frame, views
+
+
+def placement(size: tuple[int, int], steps: Preparation, kept: Region = WHOLE) -> Placement:
+    """That of a stored view of this size. By default its frame is the view itself."""
+    return Placement(kept, within(kept, _square_box(size, steps), size))
 
 
 def within(region: Region, box: Region, size: tuple[int, int]) -> Region:
