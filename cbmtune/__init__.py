@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from cbmtune.tuning.api.train import train
     from cbmtune.tuning.outputs.dataframes import frames
     from cbmtune.tuning.report import report
+    from cbmtune.tuning.serve.server import serve
     from cbmtune.tuning.state.summary import status
 
 __version__ = "0.1.0"
@@ -39,6 +40,7 @@ __all__ = [
     "predict_data",
     "predict_files",
     "report",
+    "serve",
     "status",
     "sweep",
     "train",
@@ -57,6 +59,7 @@ _MODULES = {
     "tuning.api.predict": ("predict",),
     "tuning.api.predict_many": ("predict_data", "predict_files"),
     "tuning.report": ("report",),
+    "tuning.serve.server": ("serve",),
     "tuning.state.summary": ("status",),
     "tuning.api.best": ("best",),
     "tuning.api.train": ("train",),

@@ -24,4 +24,5 @@ def test_a_wheel_holds_every_layer_under_one_name(tmp_path):
     sources = (path for layer in LAYERS for path in (tmp_path / layer).rglob("*.py"))
     assert {f"cbmtune/{path.relative_to(tmp_path)}" for path in sources} <= names
     assert {"cbmtune/py.typed", "cbmtune/cluster/deploy/aws.yaml"} <= names
+    assert {f"cbmtune/{p.relative_to(ROOT)}" for p in ROOT.glob("tuning/serve/page/*")} <= names
     assert all(name.startswith("cbmtune/") for name in names)

@@ -16,6 +16,7 @@ from cbmtune.tuning.cli.data import import_command, inspect_command
 from cbmtune.tuning.cli.export import export_command
 from cbmtune.tuning.cli.repeats import refuse_repeats
 from cbmtune.tuning.cli.report import report_command
+from cbmtune.tuning.cli.serve import serve_command
 
 _COMMANDS = {
     "import": import_command,
@@ -29,6 +30,7 @@ _COMMANDS = {
     "evaluate": models.evaluate_command,
     "interventions": models.interventions_command,
     "export": export_command,
+    "serve": serve_command,
     "copy": copy_command,
     "cluster": cluster_command,
 }

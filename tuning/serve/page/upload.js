@@ -1,0 +1,57 @@
+// New images, dropped on the page or chosen in a dialog.
+
+import { json } from "./api.js";
+import { $ } from "./dom.js";
+
+const form = $("upload").querySelector("form");
+
+export function setUpUploads(about, openCase) {
+  const { image, mask } = form.elements;
+  mask.required = about.needs_masks;
+  mask.disabled = mask.parentElement.hidden = !about.needs_masks;
+
+  function open() {
+    form.reset();
+    $("refusal").hidden = true;
+    $("upload").showModal();
+  }
+
+  async function send() {
+    const body = new FormData(form);
+    const bytes = [...body.values()].reduce((sum, file) => sum + file.size, 0);
+    if (bytes > about.upload_bytes) {
+      throw new Error(`These files are over the server's limit of ${about.upload_bytes / 1e6} MB. See --upload-mb.`);
+    }
+    const { key } = await json("cases", { method: "POST", body });
+    $("upload").close();
+    openCase(key);
+  }
+
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    $("send").disabled = $("refusal").hidden = true;
+    await send().catch((error) => Object.assign($("refusal"), { textContent: error.message, hidden: false }));
+    $("send").disabled = false;
+  };
+  $("new").onclick = open;
+  $("cancel").onclick = () => $("upload").close();
+
+  const isFileDrop = (event) => event.dataTransfer.types.includes("Files") && event.target.type !== "file";
+  document.ondragstart = (event) => event.preventDefault(); // A map must not come back as a scan.
+  document.ondragleave = () => document.body.classList.remove("dropping");
+  document.ondragover = (event) => {
+    if (!isFileDrop(event)) return;
+    event.preventDefault();
+    document.body.classList.add("dropping");
+  };
+  document.ondrop = (event) => {
+    document.body.classList.remove("dropping");
+    if (!isFileDrop(event)) return;
+    event.preventDefault();
+    // A model that needs masks takes them in a second drop.
+    const field = $("upload").open && mask.required && image.files.length && !mask.files.length ? mask : image;
+    if (field === image) open();
+    field.files = event.dataTransfer.files;
+    if (form.checkValidity()) form.requestSubmit();
+  };
+}
