@@ -7,19 +7,20 @@ from collections.abc import Collection, Iterable
 
 from cbmtune.cbm.config import digest
 from cbmtune.cbm.evaluation.scoring import Prediction
-from cbmtune.datasets.schema import Schema
+from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.spec.space import Range
 from cbmtune.tuning.state.leaderboard import LEADERS, Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import DamagedError, Ledger, at_once, unpack
 from cbmtune.tuning.state.run import Run
 
 FOLDER = "leaders"
-WIDE = 64
-"""With more classes and concept columns than this, predictions stay out of the ledger."""
+WIDE, _MOST_PREDICTIONS = 64, 500_000
+"""Predictions stay out of the ledger with more classes and concept columns, or values in all."""
 
 
-def is_wide(schema: Schema) -> bool:
-    return len(schema.classes) + len(schema.columns) > WIDE
+def is_wide(dataset: Dataset) -> bool:
+    columns = len(dataset.schema.classes) + len(dataset.schema.columns)
+    return columns > WIDE or columns * len(dataset) > _MOST_PREDICTIONS
 
 
 def weights_name(key: str, epoch: int) -> str:

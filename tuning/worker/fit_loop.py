@@ -37,7 +37,7 @@ class FitLoop:
             RunningFit(request, Fit(key=request.key, stage=task.stage, fold=request.fold))
             for request in task.requests
         ]
-        self.wide = artifacts.is_wide(inputs.dataset.schema)
+        self.wide = artifacts.is_wide(inputs.dataset)
         self.unwritten: dict[RunningFit, dict[str, Callable[[], bytes]]] = {}
         """Each fit's files from its best epoch so far. A better epoch spares writing them."""
         self.stack = self._build(inputs)

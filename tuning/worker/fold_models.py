@@ -22,6 +22,7 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import STATUSES, TrialResult, read_leaderboard
+from cbmtune.tuning.state.ledger import Ledger
 from cbmtune.tuning.state.run import Run
 from cbmtune.tuning.state.summary import read_summary
 
@@ -74,13 +75,15 @@ class CrossValidatedModel:
             digest.startswith(run.encoders[name].digest) for name, digest in digests.items()
         ):
             return "its encoder or its code has changed since the run"
-        return "" if self.has_predictions else "the run did not keep those of such wide data"
+        return "" if self.has_predictions else "the run did not keep those of such large data"
 
     @property
     def has_predictions(self) -> bool:
-        """Whether the run has its out-of-fold predictions. With wide data, only leaders do."""
-        names = [artifacts.predictions_name(key, self.result.epoch) for key in self.result.keys]
-        return not (artifacts.is_wide(self.dataset.schema) and artifacts.missing(self.run, names))
+        """Whether the run has its out-of-fold predictions. With large data, only leaders do."""
+        keys, epoch = self.result.keys, self.result.epoch
+        names = [artifacts.predictions_name(key, epoch) for key in keys]
+        in_ledger = Ledger(self.run.store).arrays(keys[0], f"classes.{epoch}".__eq__)
+        return bool(in_ledger) or not artifacts.missing(self.run, names)
 
     @property
     def has_weights(self) -> bool:
