@@ -56,6 +56,23 @@ def test_what_the_model_never_saw_is_shaded(models, drawn, tmp_path):
     assert blue[:14].mean() < 65 and blue[16:114, 16:114].mean() > 75
 
 
+def test_a_two_sided_concept_is_drawn_for_its_likelier_value(models, drawn, tmp_path):
+    image = drawn.paint(tmp_path / "scan.png", (128, 128), 24, green=(40, 40))
+    card = models[1.0].card
+    red, *others = card.meaning.concepts
+
+    def warmth(values):
+        concepts = (red.model_copy(update={"values": values}), *others)
+        meaning = card.meaning.model_copy(update={"concepts": concepts})
+        model = replace(models[1.0], card=card.model_copy(update={"meaning": meaning}))
+        answer = cbmtune.predict(model, [image] * 2, maps=tmp_path)
+        assert answer.concepts["red"].value == values[0]
+        maps = [np.asarray(Image.open(path), float) for path in tmp_path.glob("scan*/red.png")]
+        return max((own[..., 0] - own[..., 2]).max() for own in maps)
+
+    assert warmth(("pale", "flushed")) > warmth(("no", "yes")) + 60
+
+
 def test_many_subjects_get_a_folder_each(models, drawn, tmp_path):
     (scans := tmp_path / "scans").mkdir()
     for name in ("a_0", "a_1", "b_0", "b_1"):
