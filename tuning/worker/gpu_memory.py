@@ -25,8 +25,9 @@ def peak(device: torch.device) -> float:
 
 
 def release(device: torch.device) -> None:
-    gc.collect()
+
     if device.type == "cuda":
+        gc.collect()
         torch.cuda.empty_cache()
 
 

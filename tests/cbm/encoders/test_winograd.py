@@ -5,7 +5,7 @@ import torch
 from cbmtune.cbm.encoders import winograd
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.encoders.winograd import SmallMapConvolution
-from cbmtune.cbm.training.optimiser import Optimiser, ParamGroup
+from cbmtune.cbm.training.optimiser import ParamGroup, create_optimiser
 
 SHAPES = [(length, 1) for length in (1, 2, 3, 4, 7, 8, 14, 28)] + [(1, 2), (2, 2), (3, 2), (4, 2)]
 
@@ -20,7 +20,7 @@ def test_it_equals_the_library_through_a_training_step(length, stride, count):
         maps.grad, out = None, layer(maps)
         out.sin().mean().backward()
         found.append([out, maps.grad, layer.weight.grad, layer.weight])
-        optimiser = Optimiser([layer.weight])
+        optimiser = create_optimiser([layer.weight], 1)
         optimiser.begin([ParamGroup(0.01, 1.0, 0, 1)], 0)
         optimiser.step(0)
     for ours, theirs in zip(*found, strict=True):

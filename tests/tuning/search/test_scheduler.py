@@ -16,7 +16,7 @@ from cbmtune.cbm.evaluation.scoring import Scorer
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
-from cbmtune.tuning.outputs import publisher
+from cbmtune.tuning.outputs import corrected_scores, publisher
 from cbmtune.tuning.search.tasks import Outcome, TrialResources
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import read_leaderboard
@@ -323,20 +323,20 @@ def test_out_of_memory_retries_with_a_larger_share_and_the_same_batch(local):
 def test_pruning_stops_the_hopeless_and_they_never_rank(local, tmp_path, monkeypatch, finetune):
     space = {"finetune": finetune, "epochs": [7, 8], "lr": [1e-7, 1e-2, 1e-3, 1e-6, 2e-6]}
     whole = local(space, sampler="grid", out=str(tmp_path / "whole"))
-    offered, correct = [], publisher.corrected_score
+    offered, correct = [], corrected_scores.corrected_score
 
     def spy(folds, *rest):
         offered.extend(folds)
         return correct(offered, *rest)
 
-    monkeypatch.setattr(publisher, "corrected_score", spy)
+    monkeypatch.setattr(corrected_scores, "corrected_score", spy)
     found = local(space, sampler="grid", prune=True, resources={"slots": 1, "cpus": 1})
     assert statuses(found) == ["complete", "complete", "pruned", "pruned", "pruned"]
     assert [row["rank"] for row in found.leaderboard] == ["1", "2", "", "", ""]
     assert found.summary.raw == whole.summary.raw
     fits = read_leaderboard(read_run(local.out)).fits.values()
     assert sum(len(fit.losses) for fit in fits) <= (2 * 3 + 3) * 8
-    assert [np.isfinite(fold.metric.value).sum() for fold in offered] == (
+    assert [np.isfinite(fold.metric).sum() for fold in offered] == (
         [7, 7, 7] if finetune == "none" else [10, 4, 4]
     )
     local(space, sampler="grid", prune=True)
