@@ -28,17 +28,26 @@ SIZE = 64
 """The side of a map."""
 _OCCLUSION_GRID = 8
 
+ReadOut = Callable[[Tensor], Tensor]
+"""From view vectors [B, V, D] to concept logits [B, K]."""
+
 
 def require_maps(card: Card) -> None:
     if not card.config.kind.competes:
         raise UserError(f"{card.config.model} predicts no concepts from images, so it has no maps.")
 
 
-def concept_maps(model: Model, pixels: Array) -> Array:
+def uses_occlusion(model: Model) -> bool:
+    """Whether its maps take 65 passes through the encoder, because that is the user's own."""
+    return isinstance(model.members[0].encoder.each[0].network, Plain)
+
+
+def concept_maps(model: Model, pixels: Array, columns: Sequence[int] | None = None) -> Array:
     """[V, K, SIZE, SIZE] for one subject's views [V, S, S, 3 or 4] and each concept column.
 
     A map covers its whole square view, before any zoom. It is above 0 where a place argues for the
     concept more than the view's average place does, and 0 where the model does not look.
+    `columns` asks for some columns only, which is quicker where there are many.
     """
     require_maps(model.card)
     config, first = model.card.config, model.members[0].encoder.each[0]
@@ -46,9 +55,16 @@ def concept_maps(model: Model, pixels: Array) -> Array:
     groups: dict[Encoders, list[Heads]] = {}
     for member in model.members:  # Frozen members share an encoder, which then runs only once.
         groups.setdefault(member.encoder, []).append(member.heads)
-    layer = _patch_layer(first, read[:1])
+    layer = None if uses_occlusion(model) else _patch_layer(first, read[:1])
+    wanted = list(range(len(model.card.meaning.columns)) if columns is None else columns)
     method = _by_occlusion if layer is None else partial(_by_gradient, layer)
-    scores = torch.stack([method(*group, read) for group in groups.items()]).mean(0).cpu()
+    scores = (
+        torch.stack(
+            [method(own, partial(_logits, heads, wanted), read) for own, heads in groups.items()]
+        )
+        .mean(0)
+        .cpu()
+    )
     scores -= scores.mean((-2, -1), keepdim=True)
 
     # The picture was zoomed, and any silhouette was not.
@@ -84,16 +100,17 @@ def _blank(pixels: Tensor) -> Tensor:
     return colours[:, None, None].expand_as(pixels)
 
 
-def _logits(members: Sequence[Heads], vectors: Tensor) -> Tensor:
+def _logits(members: Sequence[Heads], columns: list[int], vectors: Tensor) -> Tensor:
     """[B, K] the members' mean concept logits, from view vectors [B, V, D]."""
     present = vectors.new_ones(1, *vectors.shape[:2], dtype=torch.bool)
-    return torch.cat([heads.concepts(vectors[None], present).concepts for heads in members]).mean(0)
+    each = [heads.concepts(vectors[None], present).concepts for heads in members]
+    return torch.cat(each).mean(0)[:, columns]
 
 
 def _as_patches(output: Tensor) -> Tensor | None:
     """[B, side, side, C] from a layer's output, if that is a square of feature vectors."""
     if output.ndim == 3 and (side := math.isqrt(output.shape[1])) > 1:
-        return output[:, -side * side :].unflatten(1, (side, side))  # Class tokens come first.
+        return output[:, -side * side :].reshape(len(output), side, side, -1)  # No class token
     if output.ndim == 4 and output.shape[2] == output.shape[3] > 1:
         return output.permute(0, 2, 3, 1)
     if output.ndim == 4 and output.shape[1] == output.shape[2] > 1:
@@ -107,8 +124,6 @@ def _patch_layer(encoder: Encoder, pixels: Tensor) -> str | None:
 
     In a transformer that reads its class token, that lies before the last attention.
     """
-    if isinstance(encoder.network, Plain):
-        return None
     outputs: list[tuple[str, Tensor]] = []
 
     def note(name: str, output: object) -> None:
@@ -137,7 +152,7 @@ def _hook(function: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor |
 
 
 @torch.enable_grad()
-def _by_gradient(layer: str, encoders: Encoders, members: list[Heads], pixels: Tensor) -> Tensor:
+def _by_gradient(layer: str, encoders: Encoders, logits: ReadOut, pixels: Tensor) -> Tensor:
     """[V, looks, K, side, side], where the second look is at the silhouette."""
     outputs: list[Tensor] = []
 
@@ -155,19 +170,19 @@ def _by_gradient(layer: str, encoders: Encoders, members: list[Heads], pixels: T
         outputs.clear()
         vectors = _vectors(encoders, pixels)
     changes, columns = torch.cat(outputs).detach() - blank, []
-    for logit in _logits(members, vectors[None])[0]:
+    for logit in logits(vectors[None])[0]:
         gradients = torch.autograd.grad(logit, outputs, retain_graph=True, materialize_grads=True)
         patches = _as_patches(torch.cat(gradients) * changes)
         assert patches is not None
         columns.append(patches.sum(-1))
     first = encoders.each[0]
     passes = torch.stack(columns, 1).unflatten(0, (len(pixels), -1, 1 + first.mirror, first.looks))
-    scores = passes.sum(1)  # Over the branches
+    scores: Tensor = passes.sum(1)  # Over the branches
     return scores[:, 0] + scores[:, 1].flip(-1) if first.mirror else scores[:, 0]
 
 
 @torch.no_grad()
-def _by_occlusion(encoders: Encoders, members: list[Heads], pixels: Tensor) -> Tensor:
+def _by_occlusion(encoders: Encoders, logits: ReadOut, pixels: Tensor) -> Tensor:
     """As `_by_gradient`: how far each logit falls when a square of the view is made blank."""
     vectors = _vectors(encoders, pixels)
     grid, size = _OCCLUSION_GRID, pixels.shape[1]
@@ -181,5 +196,5 @@ def _by_occlusion(encoders: Encoders, members: list[Heads], pixels: Tensor) -> T
                 hidden = (rows[:, None] & bands[:, None])[..., None] & look
                 changed = vectors.repeat(grid, 1, 1)
                 changed[:, at] = _encode(encoders, at, torch.where(hidden, blank, view))
-                falls.append(_logits(members, vectors[None]) - _logits(members, changed))
-    return torch.stack(falls).unflatten(0, (len(pixels), -1, grid)).movedim(-1, 2)
+                falls.append(logits(vectors[None]) - logits(changed))
+    return torch.unflatten(torch.stack(falls), 0, (len(pixels), -1, grid)).movedim(-1, 2)

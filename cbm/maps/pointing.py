@@ -1,16 +1,16 @@
 """The pointing game (Zhang et al. 2018): how often a concept's map peaks inside the mask."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.maps.attribution import SIZE, concept_maps
+from cbmtune.cbm.maps.attribution import SIZE, concept_maps, uses_occlusion
 from cbmtune.cbm.saved.model import Model
 from cbmtune.datasets.dataset import Dataset
 
-MOST_SUBJECTS = 300
+_MOST_SUBJECTS, _MOST_OCCLUDED = 300, 50
 
 
 @dataclass(frozen=True)
@@ -27,23 +27,23 @@ class Pointings:
     """[n] the share of the other subjects' peaks that lie in this mask."""
 
 
-def pointings(model: Model, dataset: Dataset) -> Iterator[tuple[str, Pointings]]:
+def pointings(
+    model: Model, dataset: Dataset, on_progress: Callable[[int, int], None] = lambda *_: None
+) -> Iterator[tuple[str, Pointings]]:
     """For each concept that is not continuous. `dataset` has masks, and the model's concepts."""
-    chosen = np.random.default_rng(0).permutation(len(dataset)) < MOST_SUBJECTS
+    most = _MOST_OCCLUDED if uses_occlusion(model) else _MOST_SUBJECTS
+    chosen = np.random.default_rng(0).permutation(len(dataset)) < most
     decode, found = dataset.decoder(*model.card.config.framing), []
     outlines = dataset.where(chosen).subject_masks(SIZE)
-    for at, mask in zip(np.flatnonzero(chosen), outlines, strict=True):
-        if mask.any():
-            maps = concept_maps(model, decode(*dataset.offsets[at : at + 2].tolist()))
-            found.append((at, mask, maps.swapaxes(0, 1).reshape(-1, mask.size).argmax(1)))
+    for done, (at, mask) in enumerate(zip(np.flatnonzero(chosen), outlines, strict=True)):
+        on_progress(done, int(chosen.sum()))
+        if mask.any() and (present := np.flatnonzero(dataset.concepts[at] == 1).tolist()):
+            maps = concept_maps(model, decode(*dataset.offsets[at : at + 2].tolist()), present)
+            found += [(c, at, mask, maps[:, k].argmax()) for k, c in enumerate(present)]
     for concept, columns in zip(dataset.schema.concepts, dataset.schema.slices, strict=True):
-        own = [
-            (at, mask, peak)
-            for at, mask, peaks in found
-            for peak in peaks[columns][dataset.concepts[at, columns] == 1]
-        ]
+        own = [each for each in found if columns.start <= each[0] < columns.stop]
         if concept.kind != "continuous" and len(own) > 1:
-            subjects, masks, peaks = zip(*own, strict=True)
+            _, subjects, masks, peaks = zip(*own, strict=True)
             # Row i tries every peak on mask i. A peak in a view that it lacks goes to another.
             inside = np.stack([mask.take(peaks, mode="wrap") for mask in masks])
             hits, areas = inside.diagonal(), np.array([mask.mean() for mask in masks])

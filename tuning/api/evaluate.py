@@ -31,6 +31,7 @@ from cbmtune.tuning.api.site_data import (
     scored_splits,
 )
 from cbmtune.tuning.outputs.evaluation import Evaluation, MapScore, Scores
+from cbmtune.tuning.outputs.progress import progress
 from cbmtune.tuning.stats.diagnostic_rates import called_rates, sensitivity_at, share
 from cbmtune.tuning.stats.intervals import Estimate
 from cbmtune.tuning.stats.sample_scores import estimates
@@ -125,6 +126,8 @@ def _evaluate(
 
 def _map_scores(model: Model, dataset: Dataset) -> dict[str, MapScore]:
     groups = np.unique(dataset.groups, return_inverse=True)[1]
+    with progress("maps") as update:
+        found = dict(pointings(model, dataset, update))
     return {
         name: MapScore(
             len(own.hits),
@@ -132,7 +135,7 @@ def _map_scores(model: Model, dataset: Dataset) -> dict[str, MapScore]:
             float(own.areas.mean()),
             float(own.swapped.mean()),
         )
-        for name, own in pointings(model, dataset)
+        for name, own in found.items()
     }
 
 

@@ -27,7 +27,7 @@ from cbmtune.tuning.stats.intervals import Estimate
 
 _INTERVALS = "In brackets are 95% intervals, which allow for subjects that share a group."
 _RATE_NAMES = {"ppv": "PPV", "npv": "NPV"}
-_MOST_CELLS = 12
+_MOST_CELLS, _MOST_STEPS = 12, 2000
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,9 @@ def _curves(scored: Scored) -> Iterator[Block]:
     largest = np.argsort(-sizes, kind="stable")[: min(len(plots.COLOURS), np.count_nonzero(sizes))]
     curves, precision, key = [roc.diagonal()], [], []
     for place, colour in zip([1] if binary else sorted(largest), plots.COLOURS, strict=False):
-        alarms, recall, ppv = roc.steps(labels == place, scored.probabilities[:, place])
+        steps = np.stack(roc.steps(labels == place, scored.probabilities[:, place]))
+        drawn = np.unique(np.linspace(0, steps.shape[1] - 1, _MOST_STEPS).round().astype(int))
+        alarms, recall, ppv = steps[:, drawn]
         curves.append(plots.line([0, *alarms], [0, *recall], "", colour))
         precision.append(plots.line([0, *recall], [ppv[0], *ppv], "", colour, shape="vh"))
         key.append((classes[place], colour))
@@ -128,8 +130,8 @@ def _curves(scored: Scored) -> Iterator[Block]:
 def _subgroups(found: Evaluation) -> Iterator[Block]:
     for number, (column, values) in enumerate(found.by.items(), 1):
         parts = {value or "(missing)": own for value, own in values.items()}
-        rows = [
-            {"subgroup": value, "subjects": own.subjects} | _cells(main_scores(own))
+        rows: list[dict[str, Cell]] = [
+            {"subgroup": value, "subjects": own.subjects, **_cells(main_scores(own))}
             for value, own in parts.items()
         ]
         scores = {f"{v} (n = {own.subjects:,})": own.scores["auroc"] for v, own in parts.items()}
@@ -149,8 +151,12 @@ def _concepts(found: Evaluation) -> Iterator[Block]:
     if rows := [{"concept": name} | _cells(own) for name, own in found.concepts.items()]:
         yield Table("concepts", "How well each concept is predicted.", rows)
     rows = [
-        {"concept": name, "subjects": own.subjects, "peak in mask": _cell(own.peak_in_mask)}
-        | {"area": _cell(Estimate(own.area)), "swapped": _cell(Estimate(own.swapped))}
+        {
+            "concept": name,
+            "subjects": own.subjects,
+            **_cells({"peak in mask": own.peak_in_mask}),
+            **_cells({"area": Estimate(own.area), "swapped": Estimate(own.swapped)}),
+        }
         for name, own in found.maps.items()
     ]
     if rows:

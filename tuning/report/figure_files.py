@@ -63,7 +63,8 @@ def _heat_map(axes: Axes, trace: Json) -> None:
     places = np.arange(len(trace["x"]))
     axes.pcolormesh(places, places, trace["z"], cmap=colours, vmin=0, vmax=1)
     names = list(map(html.unescape, trace["x"]))
-    axes.set_xticks(places, names, **({"rotation": 45, "ha": "right"} if len(names) > 2 else {}))
+    slant: Json = {"rotation": 45, "ha": "right"} if len(names) > 2 else {}
+    axes.set_xticks(places, names, **slant)
     axes.set_yticks(places, names)
     axes.invert_yaxis()
     for (row, column), share in np.ndenumerate(trace["z"]):

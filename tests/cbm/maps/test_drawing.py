@@ -6,6 +6,8 @@ from PIL import Image
 
 import cbmtune
 from cbmtune.cbm.maps.drawing import FileNames
+from cbmtune.datasets.images.frames import File
+from cbmtune.datasets.images.preparation import placements, prepare, stored_image
 from cbmtune.datasets.images.steps import Preparation
 
 
@@ -89,3 +91,28 @@ def test_any_words_become_distinct_names_inside_the_folder():
     words = ["../x", "..", "", "Halo", "halo", "a/b", "a b", "Größe", "ü" * 200]
     expected = ["_x", "_", "_~2", "Halo", "halo~2", "a_b", "a_b~2", "Größe", "ü" * 75]
     assert list(map(names.add, words)) == expected
+
+
+def test_an_imported_subject_is_drawn_on_its_stored_views(fit, drawn, tmp_path, monkeypatch):
+    model, few = fit(standardise=True, zoom=1.3), drawn.dataset.where(drawn.dataset.ids == "s1")
+    monkeypatch.setattr("cbmtune.tuning.api.predict_many.open_dataset", lambda *_: few)
+    cbmtune.predict_data(model, few.uri, maps=tmp_path)
+    view, x, y = drawn.places[list(drawn.dataset.ids).index("s1")]["red"]
+    path = tmp_path / f"s1/view-{view + 1}/red.png"
+    assert np.abs(hottest(path, path) / 16 - (x, y)).max() < 4
+
+
+def test_each_frame_and_patch_is_put_back_in_its_place(drawn, tmp_path):
+    """What `placements` says of a view is where its pixels came from."""
+    ramp = np.dstack([*np.mgrid[:200, :250][::-1], np.zeros((200, 250))]).astype(np.uint8)
+    first, second = Image.fromarray(ramp), Image.fromarray(ramp + np.uint8([0, 0, 9]))
+    first.save(tmp_path / "clip.tif", save_all=True, append_images=[second])
+    file, steps = (
+        File(tmp_path / "clip.tif"),
+        Preparation(decoder=2, crop=(30, 10, 200, 190), patches=3),
+    )
+    places = [place for _, own in placements(file, [], steps) for place in own]
+    assert len(places) == 6
+    for view, place in zip(prepare(file, [], steps), places, strict=True):
+        corners = np.asarray(stored_image(view.image))[[0, -1], [0, -1], :2].ravel()
+        np.testing.assert_allclose(corners, np.multiply(place.kept, [250, 200] * 2), atol=1.5)

@@ -55,6 +55,6 @@ def rows(classes: Sequence[str], counts: Array) -> list[dict[str, Cell]]:
         if len(classes) <= _MOST_COLUMNS:
             row |= {f"called {own}": int(n) for own, n in zip(classes, counts[at], strict=True)}
         elif (wrong := np.where(np.arange(len(classes)) == at, 0, counts[at])).any():
-            row |= {"most mistaken for": classes[wrong.argmax()], "times": int(wrong.max())}
+            row |= {"most mistaken for": classes[int(wrong.argmax())], "times": int(wrong.max())}
         found.append(row | {"share right": score(float(recall[at]))})
     return found
