@@ -76,8 +76,8 @@ def _steps(card: Card) -> Iterator[str]:
     in_python = "Only cbmtune.datasets.images.preparation.load_subject repeats this exactly."
     marked = " that its mask marks" if steps.cut else ""
     yield (
-        f"Decode each file upright, as 8-bit grey or RGB. Of a clip or volume, take up to "
-        f"{steps.frames} evenly spaced frames{marked}. Each frame is a view."
+        "Decode each file upright, as 8-bit grey or RGB. Lay any transparency over black. Of a "
+        f"clip or volume, take up to {steps.frames} evenly spaced frames{marked}. Each is a view."
     )
     for kind, scale in steps.scales.items():
         ends = f"{scale[0]:g} to {scale[1]:g}" if scale else "its own window, or else its own range"
@@ -104,7 +104,8 @@ def _steps(card: Card) -> Iterator[str]:
         yield f"If the longer side exceeds {steps.size}, shrink it to that, keeping the shape."
     if steps.square != "stretch":
         how = "pad it with black" if steps.square == "pad" else "crop it"
-        yield f"To make it square, {how} evenly on both sides."
+        odd = "top or left" if steps.square == "pad" else "bottom or right"
+        yield f"To make it square, {how} on both sides, with any odd pixel at the {odd}."
     side = size + 2 * round(size * (card.config.zoom - 1) / 2)
     centre = f" Keep the central {size} × {size}." if side > size else ""
     yield f"Resize to {side} × {side}, as RGB from 0 to 255.{centre}"
