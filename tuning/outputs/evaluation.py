@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from cbmtune.tuning.stats.intervals import Estimate
+if TYPE_CHECKING:  # The command line imports this module, and must start without NumPy.
+    from cbmtune.tuning.stats.intervals import Estimate
 
 MAPS_NOTE = (
     "How often a concept's map peaks in the mask, among subjects that have the concept. “Area” is "
@@ -18,7 +19,7 @@ class MapScore:
     """`MAPS_NOTE` explains the fields."""
 
     subjects: int
-    peak_in_mask: Estimate
+    peak_in_mask: "Estimate"
     area: float
     swapped: float
 
@@ -28,8 +29,8 @@ class Scores:
     """With 95% intervals that allow for groups. What is undefined is NaN."""
 
     subjects: int
-    scores: dict[str, Estimate]
-    rates: dict[str, dict[str, Estimate]]
+    scores: dict[str, "Estimate"]
+    rates: dict[str, dict[str, "Estimate"]]
     """Sensitivity and the like, of each class against the rest. Of two, only the positive one."""
 
 
@@ -40,7 +41,7 @@ class Evaluation(Scores):
     threshold: float | None
     specificity: float
     """The one of `sensitivity_at_specificity`."""
-    concepts: dict[str, dict[str, Estimate]]
+    concepts: dict[str, dict[str, "Estimate"]]
     """The concepts that vary among these subjects."""
     by: dict[str, dict[str, Scores]]
     """For each value of a kept column; "" stands for a missing one."""
@@ -107,7 +108,7 @@ def remarks(evaluation: Evaluation) -> Iterator[str]:
         )
 
 
-def main_scores(own: Scores) -> dict[str, Estimate]:
+def main_scores(own: Scores) -> dict[str, "Estimate"]:
     """What of one part of the subjects fits on a line."""
     if len(own.rates) > 1:
         return {name: own.scores[name] for name in ("auroc", "accuracy", "balanced_accuracy")}
