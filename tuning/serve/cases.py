@@ -67,7 +67,7 @@ class Case:
         if not self.uncorrected.concepts:
             raise UserError("This model is a black box, and has no concepts to correct.")
         after = answer_for(self.model.card, self.ensemble, self.model.corrections(corrections))
-        if not np.isfinite([after.baseline, *after.contributions.values()]).all():
+        if not np.isfinite(list(after.contributions.values())).all():
             raise UserError("A number is too large for the model. Check its value and its unit.")
         return replace(after, before=self.uncorrected)
 
@@ -171,7 +171,7 @@ class Cases:
 
     def _understood(self, saved: Mapping[str, Correction]) -> dict[str, str]:
         """Corrections that were made with another model may name what this one lacks."""
-        found = {}
+        found: dict[str, str] = {}
         for name, own in saved.items() if self.model.card.config.kind.has_concepts else ():
             with suppress(UserError):
                 self.model.corrections(typed := {name: str(own.corrected)})
