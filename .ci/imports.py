@@ -14,7 +14,7 @@ from pathlib import Path
 
 ORDER = {
     "": "tuning cbm datasets cluster",
-    "tuning": "cli api report execution worker search outputs stats state spec",
+    "tuning": "cli serve api report execution worker search outputs stats state spec",
     "cbm": "saved interventions training encoders variants evaluation",
     "datasets": "public importing inspection shifts spreadsheet format images",
     "cluster": "runtime storage",

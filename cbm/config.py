@@ -147,7 +147,8 @@ class Config(BaseModel):
     """The learning rate of the concept stage in sequential and independent training."""
     # The concept stage is saved at every listed count, and the target stage picks one of those.
     concept_epochs: Annotated[
-        Epochs, Scope("target", per_member=True, read_if=lambda s: not _is_joint(s))
+        Epochs,
+        Scope("target", per_member=True, read_if=lambda s: not _is_joint(s), follows_search=True),
     ] = 20
     """Epochs of the concept stage in sequential and independent training. One fit serves every
     listed count."""

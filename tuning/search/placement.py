@@ -85,9 +85,11 @@ class Placement:
         room = allocation.cpu_starts < wanted and allocation.has_room(resources, self.cluster)
         return WarmUpTask(run=self.run) if heads_wait and room else None
 
-    def head_parameters(self, unit: Unit) -> int:
-        """About how many parameters one member's heads have, below the concepts."""
-        if unit.stage == "target" or unit.config.finetune != "none":
+    def member_size(self, unit: Unit) -> int:
+        """About how many parameters a member's heads have, or logits a target stage reads."""
+        if unit.stage == "target":
+            return self.run.read_split().subjects * self.allocation.extractions.columns
+        if unit.config.finetune != "none":
             return 0
         config, width = unit.config, self.allocation.extractions.row_size(unit.config)
         layers = (width, *widths(config.concept_layers), self.allocation.extractions.columns)
@@ -124,5 +126,5 @@ class Placement:
             return False
         if config.kind.solver:
             return config.kind.solver == "label-free"
-        work = self.head_parameters(unit) * max(config.batch, 16)
+        work = self.member_size(unit) * max(config.batch, 16)
         return config.finetune != "none" or work >= _LARGE_HEAD

@@ -12,6 +12,8 @@ from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 
 _STACK_PARAMETERS = {False: 4_000_000, True: 64_000_000}
 """Head parameters in one stack, on a CPU and on a GPU. A CPU gains nothing from more."""
+_STACK_LOGITS = 2**26
+"""Concept logits that the members of a target stage's stack read between them."""
 _STACK_MEMBERS = 128
 _LOOK_AHEAD = 256
 _ROUNDS = 4
@@ -50,15 +52,15 @@ class Planner:
         return sorted(self._units(), key=lambda u: (not u.eager, u.stage != "target"))
 
     def stack(
-        self, units: Sequence[Unit], slots: int, gpu: bool, unproposed: int, parameters: int
+        self, units: Sequence[Unit], slots: int, gpu: bool, unproposed: int, size: int
     ) -> tuple[list[Unit], bool]:
         """The first unit's stack, and whether it is full without more configurations.
 
-        `parameters` is an estimate for one member, which stands until such a stack has run.
+        `size` is `Placement.member_size`. A head's parameters are counted once it has run.
         """
         first, total = units[0], len(self.leaderboard.all) + unproposed
         fair = max(1, min(-(-(len(units) + unproposed) // slots), total // (_ROUNDS * slots)))
-        room = self._room(first, gpu, fair, parameters)
+        room = self._room(first, gpu, fair, size)
         alike = [u for u in units if (u.stack_key, u.listed) == (first.stack_key, first.listed)]
         wanted = 1 if first.stage == "target" else room
         return alike[:room], sum(unit.eager for unit in units) >= wanted
@@ -93,15 +95,17 @@ class Planner:
         self._limits[task.requests[0].config.stack_key(task.stage)] = max(1, configurations // 2)
         return configurations > 1
 
-    def _room(self, unit: Unit, gpu: bool, fair: int, parameters: int) -> int:
+    def _room(self, unit: Unit, gpu: bool, fair: int, size: int) -> int:
         """How many units like this one make a stack."""
         if unit.stack_key is None or unit.config.kind.solver:
             return 1
         room, members = self.run.spec.resources.stack, len(unit.requests)
         if room is None:
             room = _STACK_MEMBERS // members
-            if unit.stage != "target":
-                parameters = self._parameters.get(unit.stack_key, max(1, parameters))
+            if unit.stage == "target":
+                room = min(room, _STACK_LOGITS // (max(1, size) * members))
+            else:
+                parameters = self._parameters.get(unit.stack_key, max(1, size))
                 room = min(room, fair, _STACK_PARAMETERS[gpu] // (parameters * members))
         return max(1, min(room, self._limits.get(unit.stack_key, room)))
 

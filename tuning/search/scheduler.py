@@ -107,7 +107,7 @@ class Search:
             units, resources = placement.startable(self.sampler.left * (self._tasks_each - 1))
             stack, full = units, False
             if units:
-                slots, size = self.allocation.slots(resources, cluster), placement.head_parameters
+                slots, size = self.allocation.slots(resources, cluster), placement.member_size
                 stack, full = self.planner.stack(
                     units, slots, resources.gpus > 0, self.sampler.left, size(units[0])
                 )

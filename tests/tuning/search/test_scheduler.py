@@ -322,11 +322,12 @@ def test_out_of_memory_retries_with_a_larger_share_and_the_same_batch(local):
 @pytest.mark.parametrize("finetune", ["none", "last"], ids=["halving", "racing"])
 def test_pruning_stops_the_hopeless_and_they_never_rank(local, tmp_path, monkeypatch, finetune):
     space = {"finetune": finetune, "epochs": [7, 8], "lr": [1e-7, 1e-2, 1e-3, 1e-6, 2e-6]}
+    space |= {"target_layers": "none", "batch": 32}  # So that the best rate leads on every fold.
     whole = local(space, sampler="grid", out=str(tmp_path / "whole"))
     offered, correct = [], corrected_scores.corrected_score
 
     def spy(folds, *rest):
-        offered.extend(folds)
+        offered[:] = folds
         return correct(offered, *rest)
 
     monkeypatch.setattr(corrected_scores, "corrected_score", spy)

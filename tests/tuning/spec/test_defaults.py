@@ -10,6 +10,7 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.datasets.dataset import BUILTIN, open_dataset
 from cbmtune.tuning.spec.defaults import defaults_for
+from cbmtune.tuning.spec.space import Space
 from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import read_leaderboard
@@ -61,9 +62,11 @@ def test_finalists_fill_the_gpus_that_would_idle(gpus, folds, count):
     )
 
 
-def test_very_large_data_trains_for_fewer_epochs():
+def test_very_large_data_trains_for_fewer_epochs_with_the_papers_settings_too():
     spaces = [defaults_for(Spec(), photographs(n), 2, 0, "float32").space for n in (20_000, 10**5)]
     assert [space["epochs"]["range"] for space in spaces] == [[5, 40], [1, 8]]
+    papers = [Space({}, space, 2).paper({"training": "sequential"}) for space in spaces]
+    assert [(paper.concept_epochs, paper.epochs) for paper in papers] == [(20, 40), (2, 8)]
 
 
 def test_folds_that_race_in_turn_on_one_gpu_divide_the_time(local):
