@@ -11,7 +11,7 @@ sweep: .venv/installed
 	$(BIN)/python tuning/sweep.py $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 # Checks a GPU against the CPU and times it against the baseline. Without a GPU it runs smaller.
 gpu-check: .venv/installed-dev

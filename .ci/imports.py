@@ -15,7 +15,7 @@ from pathlib import Path
 ORDER = {
     "": "tuning cbm datasets cluster",
     "tuning": "cli serve api report execution worker search outputs stats state spec",
-    "cbm": "saved interventions training encoders variants evaluation",
+    "cbm": "export maps saved interventions training encoders variants evaluation",
     "datasets": "public importing inspection shifts spreadsheet format images",
     "cluster": "runtime storage",
 }

@@ -3,7 +3,7 @@
     python benchmarks/head_step.py
 
 The first table is the 512 × 256 layer of 25 members alone, in batches of 16: its product, its
-weights' gradient and Adam. The second is an epoch of LSTM fusion, with and without one long subject.
+weights' gradient and Adam. The second is an epoch of LSTM fusion, with and without a long subject.
 """
 
 import time
