@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.registry import MODELS, ModelKind, Settings, Value, model_kind
-from cbmtune.cbm.scope import Scope
+from cbmtune.cbm.setting_scope import Scope
 from cbmtune.cluster.errors import nearest
 
 ENGINE = 4

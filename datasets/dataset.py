@@ -214,7 +214,7 @@ def open_dataset(uri: str, split: str = "development") -> Dataset:
 def data_store(uri: str) -> Store:
     """Where the files of the data set called `uri` are."""
     if uri == BUILTIN:
-        from cbmtune.datasets.importing.digits import builtin_store
+        from cbmtune.datasets.importing.builtin_digits import builtin_store
 
         return builtin_store()
     if uri.startswith("builtin:"):

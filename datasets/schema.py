@@ -11,6 +11,9 @@ from cbmtune.datasets.words import NO, YES, normalise
 
 Kind = Literal["binary", "categorical", "continuous"]
 
+_LARGEST_NUMBER = 1e30
+"""A larger value would overflow in a model, which computes in float32."""
+
 
 class Frozen(BaseModel):
     """An immutable model that refuses unknown keys."""
@@ -55,7 +58,7 @@ class Concept(Frozen):
             number = float(text)
         except ValueError:
             number = math.nan
-        if not math.isfinite(number):
+        if not abs(number) < _LARGEST_NUMBER:
             raise UserError(f"{self.name} takes a number such as 1.5, not '{text}'.")
         return number
 

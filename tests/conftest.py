@@ -88,6 +88,14 @@ def tool():
     return find
 
 
+@pytest.fixture
+def chromium(tool):
+    """Playwright's options for launching a Chromium that contacts no host by itself."""
+    quiet = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    quiet += ["--disable-background-networking", "--disable-component-update"]
+    return {"executable_path": tool("chromium"), "args": quiet}
+
+
 @pytest.fixture(scope="session")
 def s3_server(tool, tmp_path_factory):
     """The endpoint of a real SeaweedFS server that checks keys and has one bucket."""

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from cbmtune.cbm.evaluation.auroc_aupr import Ranking
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.evaluation.ranking import Ranking
 from cbmtune.cbm.layers import Linear, perceptron
 
 _STEPS, _BATCH, _HIDDEN = 150, 128, 16

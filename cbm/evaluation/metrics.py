@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cbmtune.cbm.evaluation.ranking import Ranking, nan_if_zero
+from cbmtune.cbm.evaluation.auroc_aupr import Ranking, nan_if_zero
 
 Array = NDArray[Any]
 NOT_COMPUTED: Array = np.zeros(0)

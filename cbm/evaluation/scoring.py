@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cbmtune.cbm.evaluation.auroc_aupr import Ranking
 from cbmtune.cbm.evaluation.metrics import METRICS, NOT_COMPUTED, Answers, Array, Measured
-from cbmtune.cbm.evaluation.pooling import Sketch
-from cbmtune.cbm.evaluation.ranking import Ranking
+from cbmtune.cbm.evaluation.sparse_concepts import Sketch
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.schema import Schema
 

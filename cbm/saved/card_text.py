@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from cbmtune.cbm.interventions.effects import EXPLANATION, Effect
 from cbmtune.cbm.saved.card import Card
-from cbmtune.cbm.tables import to_markdown
+from cbmtune.cbm.table_formats import to_markdown
 
 
 def markdown(card: Card) -> str:

@@ -260,10 +260,12 @@ class _Solved(Stack):
     clip: Pretrained | None = None
 
     def steps(self) -> Iterator[None]:
-        from cbmtune.cbm.training import clip, solvers
+        from cbmtune.cbm.training import clip_similarity, solvers
 
         device = self.feed.device
-        matches = clip.similarities(self.dataset, self.clip, device) if self.clip else None
+        matches = (
+            clip_similarity.similarities(self.dataset, self.clip, device) if self.clip else None
+        )
         for index, member in enumerate(self.members):
             problem = solvers.Problem(member, self.dataset, self.feed, self.balance(index), matches)
             self.load(index, {name: torch.tensor(w) for name, w in solvers.solve(problem).items()})

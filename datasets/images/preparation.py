@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.datasets.images import decoding, first_decoder
+from cbmtune.datasets.images import decoding, legacy_decoder
 from cbmtune.datasets.images.frames import File, Frame
 from cbmtune.datasets.images.signature import Signatures, signature
 from cbmtune.datasets.images.steps import Box, Preparation
@@ -174,7 +174,7 @@ def within(region: Region, box: Region, size: tuple[int, int]) -> Region:
 
 def _frames(file: File, masks: Sequence[File], steps: Preparation) -> Iterable[Frame]:
     if steps.decoder == 1:
-        return first_decoder.read_frames(file, masks, steps.frames)
+        return legacy_decoder.read_frames(file, masks, steps.frames)
     return decoding.read_frames(file, masks, steps)
 
 

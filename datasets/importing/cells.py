@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cbmtune.cluster.errors import UserError
-from cbmtune.datasets.importing.lookalikes import lookalikes
 from cbmtune.datasets.importing.recipe import Recipe
+from cbmtune.datasets.importing.typos import lookalikes
 from cbmtune.datasets.spreadsheet.tables import Table
 from cbmtune.datasets.words import missing_markers, normalise, spellings, tidy
 

@@ -35,7 +35,7 @@ from cbmtune.datasets.importing.duplicates import Digests, Duplicates
 from cbmtune.datasets.importing.indexing import Stored, build_index
 from cbmtune.datasets.importing.preparing import Prepared, prepare_all
 from cbmtune.datasets.importing.split_names import is_sealed
-from cbmtune.datasets.readers import refuse_if_in_use
+from cbmtune.datasets.in_use import refuse_if_in_use
 
 SHARD_BYTES = 16 << 20
 

@@ -10,7 +10,7 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.lease import lease
 from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.cluster.storage.uris import open_store
-from cbmtune.datasets.readers import in_use
+from cbmtune.datasets.in_use import in_use
 from cbmtune.tuning.api.monitor import announce, watch
 from cbmtune.tuning.api.prefetch import warm_cache
 from cbmtune.tuning.api.preflight import check

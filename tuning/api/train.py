@@ -14,7 +14,7 @@ from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.cluster.storage.uris import open_store
 from cbmtune.datasets.dataset import Dataset, open_dataset
-from cbmtune.datasets.readers import in_use
+from cbmtune.datasets.in_use import in_use
 from cbmtune.datasets.shifts.shift import Shift, shifted
 from cbmtune.tuning.outputs.choice import choose
 from cbmtune.tuning.outputs.progress import progress, say

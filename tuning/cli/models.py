@@ -170,7 +170,7 @@ def predict_command(
 
 
 def _write(rows: Iterator[dict[str, object]], out: str, source: str = "") -> None:
-    from cbmtune.cbm.tables import to_csv
+    from cbmtune.cbm.table_formats import to_csv
     from cbmtune.cluster.storage.paths import resolve_output
     from cbmtune.cluster.storage.uris import open_file
     from cbmtune.datasets.words import printable

@@ -8,7 +8,7 @@ import pandas as pd
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.scoring import SCORES
-from cbmtune.cbm.tables import csv_text
+from cbmtune.cbm.table_formats import csv_text
 from cbmtune.tuning.state.leaderboard import Leaderboard, read_leaderboard
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.state.summary import PREDICTIONS, status

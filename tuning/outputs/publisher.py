@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from cbmtune import __version__
 from cbmtune.cbm.config import SETTINGS
 from cbmtune.cbm.evaluation.scoring import SCORES, Scorer
-from cbmtune.cbm.tables import to_csv
+from cbmtune.cbm.table_formats import to_csv
 from cbmtune.cluster.documents import dump_yaml
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.tables import to_csv, to_latex, to_markdown
+from cbmtune.cbm.table_formats import to_csv, to_latex, to_markdown
 from cbmtune.tuning.outputs.text import score_text
 from cbmtune.tuning.report.words import signed_text, value_text
 

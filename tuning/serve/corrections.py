@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from natsort import natsorted
 
-from cbmtune.cbm.tables import to_csv
+from cbmtune.cbm.table_formats import to_csv
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.store import Store

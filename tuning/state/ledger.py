@@ -20,7 +20,7 @@ from pydantic import BaseModel, ConfigDict
 
 from cbmtune.cbm.config import Config, Stage, digest
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.evaluation.pooling import Sketch
+from cbmtune.cbm.evaluation.sparse_concepts import Sketch
 from cbmtune.cluster.errors import StorageError
 from cbmtune.cluster.storage.uris import Store
 

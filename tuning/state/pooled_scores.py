@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cbmtune.cbm.evaluation.pooling import pool
 from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC
+from cbmtune.cbm.evaluation.sparse_concepts import pool
 from cbmtune.tuning.state.ledger import Fit
 
 

@@ -14,7 +14,7 @@ from cbmtune.cluster.storage.uris import Store
 from cbmtune.tuning.search.tasks import FitRequest
 from cbmtune.tuning.state.artifacts import checkpoint_name
 from cbmtune.tuning.state.ledger import DamagedError, Fit, Record, pack, unpack
-from cbmtune.tuning.worker.background import BackgroundWriter, snapshot
+from cbmtune.tuning.worker.background_writer import BackgroundWriter, snapshot
 
 
 @dataclass(eq=False)

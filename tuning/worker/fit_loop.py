@@ -20,7 +20,7 @@ from cbmtune.tuning.search.tasks import FitTask
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.ledger import Fit, Ledger, at_once, pack
 from cbmtune.tuning.state.pooled_scores import with_pooled_concepts
-from cbmtune.tuning.worker.background import BackgroundWriter, snapshot
+from cbmtune.tuning.worker.background_writer import BackgroundWriter, snapshot
 from cbmtune.tuning.worker.checkpoints import Checkpoints, RunningFit
 from cbmtune.tuning.worker.concept_logits import concept_logits
 from cbmtune.tuning.worker.fold_models import fold_member

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import Measured
-from cbmtune.cbm.evaluation.pooling import Sketch
 from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, INTERVENTION_AREA, Prediction, Scorer
+from cbmtune.cbm.evaluation.sparse_concepts import Sketch
 from cbmtune.cbm.interventions.bottleneck import Bottleneck, as_prediction
 from cbmtune.cbm.interventions.policies import intervention_scores
 from cbmtune.cbm.training.inference import Logits

@@ -39,7 +39,7 @@ def model(request, configure, measured_digits):
     truth[:, -1] = 0
     matches = truth + np.random.default_rng(0).normal(0, 0.1, truth.shape).astype(np.float32)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cbmtune.cbm.training.clip.similarities", lambda *_: matches)
+        patch.setattr("cbmtune.cbm.training.clip_similarity.similarities", lambda *_: matches)
         return refit(config, measured_digits, pretrained, seed=0)
 
 

@@ -5,7 +5,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.encoders.radiomics import radiomic_features
-from cbmtune.cbm.training.clip import phrases
+from cbmtune.cbm.training.clip_similarity import phrases
 from cbmtune.cbm.variants.references import LEAVES, TREES
 
 

@@ -18,7 +18,7 @@ from PIL import Image
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 import cbmtune
-from cbmtune.cbm.tables import csv_text, to_csv, to_latex, to_markdown
+from cbmtune.cbm.table_formats import csv_text, to_csv, to_latex, to_markdown
 from cbmtune.tuning.outputs.tensorboard import write_columns
 from cbmtune.tuning.report.sections.compute import epochs_spent
 from cbmtune.tuning.report.sections.importance import importance
@@ -40,10 +40,6 @@ ROWS = {
     "wild": {"model": "coop", "optimiser": "sgd", "weight_decay": 1e30},
 }
 ONE = {"model": "mvcbm", "training": "joint", "alpha": 1.0}
-QUIET = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
 
 
 class Page(HTMLParser):
@@ -98,13 +94,13 @@ def awkward(tmp_path, local):
     return Swept(local.out, data, results)
 
 
-def test_a_browser_draws_the_report_offline(awkward, tool, tmp_path):
+def test_a_browser_draws_the_report_offline(awkward, chromium, tmp_path):
     from playwright.sync_api import sync_playwright
 
-    chromium, complaints = tool("chromium"), []
+    complaints = []
     address = Path(cbmtune.report(awkward.run, tmp_path / "alone" / "page.html")).as_uri()
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        browser = playwright.chromium.launch(**chromium)
         page = browser.new_page(offline=True, viewport={"width": 400, "height": 800})
         page.set_default_timeout(120_000)
         for event in ("console", "pageerror", "dialog"):

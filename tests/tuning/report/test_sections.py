@@ -7,14 +7,9 @@ import pytest
 
 import cbmtune
 from cbmtune.cbm.evaluation.scoring import Prediction
-from cbmtune.cbm.tables import to_latex
+from cbmtune.cbm.table_formats import to_latex
 from cbmtune.tuning.report.sections import confusion
 from cbmtune.tuning.report.source import HeldOut
-
-QUIET = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
 
 
 @pytest.fixture
@@ -57,11 +52,11 @@ def test_a_wide_latex_table_goes_on_below_with_the_names_of_its_rows():
     assert all("1 & coop-mean" in part for part in parts)
 
 
-def test_a_browser_sorts_tables_and_saves_figures_with_their_labels(run, tool):
+def test_a_browser_sorts_tables_and_saves_figures_with_their_labels(run, chromium):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=QUIET)
+        browser = playwright.chromium.launch(**chromium)
         page = browser.new_page(offline=True, viewport={"width": 390, "height": 800})
         page.set_default_timeout(120_000)
         page.goto((run / "report.html").as_uri())

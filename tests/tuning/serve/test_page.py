@@ -7,10 +7,6 @@ from playwright.sync_api import expect, sync_playwright
 
 import cbmtune
 
-QUIET = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
 DROP = """files => {
   const dataTransfer = new DataTransfer();
   for (const [name, text] of files) {
@@ -21,11 +17,11 @@ DROP = """files => {
 
 
 @pytest.fixture
-def page(tool):
+def page(chromium):
     """A tablet, held upright."""
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=QUIET)
+        browser = playwright.chromium.launch(**chromium)
         page = browser.new_page(viewport={"width": 768, "height": 1024}, has_touch=True)
         page.set_default_timeout(60_000)
         yield page

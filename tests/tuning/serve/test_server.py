@@ -16,7 +16,7 @@ import trustme
 from PIL import Image
 
 import cbmtune
-from cbmtune.cbm.tables import csv_text
+from cbmtune.cbm.table_formats import csv_text
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import read_run

@@ -15,7 +15,7 @@ from cbmtune.cbm.registry import MODELS
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.tuning.search.tasks import TrialResources
 from cbmtune.tuning.worker import run_task as worker
-from cbmtune.tuning.worker.background import BackgroundWriter
+from cbmtune.tuning.worker.background_writer import BackgroundWriter
 
 aten = torch.ops.aten
 SMALL = {"epochs": 1, "concept_epochs": 1, "batch": 200, "concept_layers": "4"}
@@ -104,7 +104,7 @@ def on_stand_in(local, monkeypatch, tmp_path):
 def test_no_model_mixes_devices_or_reads_back_in_a_step(on_stand_in, monkeypatch, space):
     if space.get("model") == "label-free":
         matches = np.random.default_rng(0).random((600, 8), np.float32)
-        monkeypatch.setattr("cbmtune.cbm.training.clip.similarities", lambda *_: matches)
+        monkeypatch.setattr("cbmtune.cbm.training.clip_similarity.similarities", lambda *_: matches)
         tiny = Pretrained(architecture="tiny")
         monkeypatch.setattr("cbmtune.tuning.api.preflight.find_clip", lambda: tiny)
     device = on_stand_in(space)

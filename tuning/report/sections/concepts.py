@@ -4,9 +4,9 @@ from itertools import starmap
 
 import numpy as np
 
-from cbmtune.cbm.evaluation.pooling import pool
-from cbmtune.cbm.evaluation.ranking import Ranking
+from cbmtune.cbm.evaluation.auroc_aupr import Ranking
 from cbmtune.cbm.evaluation.scoring import Scorer, continuous_columns
+from cbmtune.cbm.evaluation.sparse_concepts import pool
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.report.blocks import (
     NO_WINNER,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from cbmtune.cbm.evaluation.pooling import Sketch, pool
+from cbmtune.cbm.evaluation.sparse_concepts import Sketch, pool
 
 
 @pytest.mark.parametrize(("subjects", "tolerance"), [(100, 1e-9), (20_000, 0.005)])

@@ -1,6 +1,6 @@
 import pytest
 
-from cbmtune.datasets.importing.lookalikes import lookalikes
+from cbmtune.datasets.importing.typos import lookalikes
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.uris import open_store
 from cbmtune.datasets.dataset import open_dataset
-from cbmtune.datasets.readers import in_use
+from cbmtune.datasets.in_use import in_use
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -40,7 +40,7 @@ def test_a_data_set_in_use_is_not_replaced(study, out):
 
 @pytest.mark.parametrize("out", ["folder"], indirect=True)
 def test_readers_that_died_do_not_count(study, out):
-    code = f"import os, cbmtune.datasets.readers as r\nwith r.in_use({out!r}): os._exit(0)"
+    code = f"import os, cbmtune.datasets.in_use as r\nwith r.in_use({out!r}): os._exit(0)"
     subprocess.run([sys.executable, "-c", code], check=True)
     store = open_store(out)
     silent = {"host": "elsewhere", "process": 1, "time": time.time() - 400}

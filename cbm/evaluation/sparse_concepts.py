@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from cbmtune.cbm.evaluation.auroc_aupr import Ranking
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.evaluation.ranking import Ranking
 
 _POINTS = 64
 """Up to so many predictions of a value are kept exactly. More are kept as quantiles."""
