@@ -1,6 +1,6 @@
 """A simulation of the default search on 64 CPUs and 8 GPUs, through real Ray Tune.
 
-    python benchmarks/gpu_cluster.py
+    python benchmarks/gpu_cluster.py [default] [shared]
 
 Tasks sleep for modelled times, so it shows how work is placed and says nothing of a GPU's speed.
 It needs about 12 GB of memory, for the actors. The second search has 16 finalists and no pruning,
@@ -11,6 +11,7 @@ all eight GPUs' time, during that, in which they ran a task. It is given with th
 counted as idle, and as busy: here 72 of them start on a few real cores.
 """
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from unittest.mock import patch
@@ -28,7 +29,7 @@ from cbmtune.tuning.search.tasks import FeatureTask, FitTask, Outcome, Task
 CPUS, GPUS, SUBJECTS = 64, 8, 1000
 FEATURE_SECONDS, HEAD_SECONDS, FINE_TUNING_SECONDS = 160, 4, 90
 """One set of features on one GPU; one fold of a head on a core; one fold of a finalist."""
-SEARCHES = {"Default": {}, "16 finalists": {"finalists": 16, "prune": False, "trials": 32}}
+SEARCHES = {"default": {}, "shared": {"finalists": 16, "prune": False, "trials": 32}}
 
 
 def model(task: Task) -> tuple[float, Outcome]:
@@ -81,8 +82,8 @@ def table(folder: Path) -> Iterator[str]:
         patch("cbmtune.tuning.execution.connection.on_nodes", lambda *_: [[card]]),
         patch("cbmtune.tuning.api.preflight.find_pretrained", lambda n: Pretrained(architecture=n)),
     ):
-        for number, (name, spec) in enumerate(SEARCHES.items()):
-            rows = simulate(folder / f"run{number}", model, data=data, **spec)
+        for name in sys.argv[1:] or SEARCHES:
+            rows = simulate(folder / name, model, data=data, **SEARCHES[name])
             yield f"| {name} | {measure(rows)} |"
 
 

@@ -102,7 +102,7 @@ class Pruner:
         no_rungs = len(result.listed) == 1 and not (result.concept_keys or config.kind.solver)
         return self._prunable(result) and (config.finetune != "none" or no_rungs)
 
-    def losers(self, in_training: Set[str]) -> list[TrialResult]:
+    def losers(self, in_training: Set[str], gpus: int) -> list[TrialResult]:
         """The unfinished configurations whose folds so far trail the leader's.
 
         One with a fit among the keys `in_training` is judged when that fit is back. The work is
@@ -117,6 +117,7 @@ class Pruner:
                 result.objectives(result.epoch) + self._undecided(result),
                 leader.objectives(leader.epoch)[[fit.fold for fit in result.fits]],
             )
+            if self._frees_time(result, in_training, gpus)
         ]
 
     def rungs(self, config_ids: Sequence[str]) -> Rungs:
@@ -137,6 +138,18 @@ class Pruner:
         """What sparse concepts may yet add to the objective: only all folds together score them."""
         weights = (sum(sketch.weights) for sketch in result.fits[0].sketches[:1])
         return self.run.spec.concept_weight * sum(weights)
+
+    def _frees_time(self, result: TrialResult, in_training: Set[str], gpus: int) -> bool:
+        """A trailing finalist goes on if its other folds fit on GPUs that would otherwise idle."""
+        if not (result.finalist and gpus):
+            return True
+        waiting = {
+            id_: len({*each.keys} - in_training - self.leaderboard.fits.keys())
+            for id_, each in self.leaderboard.open.items()
+            if each.finalist
+        }
+        total = sum(waiting.values())
+        return math.ceil(total / gpus) > math.ceil((total - waiting[result.proposal.id]) / gpus)
 
     def _halves(self, result: TrialResult, folds: int) -> bool:
         """Halving compares concept models with frozen encoders, on the mean of all folds."""

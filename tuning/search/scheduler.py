@@ -65,6 +65,7 @@ class Search:
         )
         self.activities: dict[str, str] = {}
         """What each trial in flight last said that it was doing."""
+        self._gpus = 0
         self._intervened = False
         self._checked_winners: set[str] = set()
         self._lost: Counter[str] = Counter()
@@ -90,6 +91,7 @@ class Search:
             self.sampler.stop_sampling()
         allocation = self.allocation
         allocation.extractions.look_at(cluster)
+        self._gpus = cluster.gpus if allocation.uses_gpus(cluster) else 0
         if not allocation.has_any_room(cluster) or not (task := self._plan(cluster)):
             return None
         allocation.take(task.resources)
@@ -230,7 +232,7 @@ class Search:
 
     def _review(self) -> None:
         """Act on the new state of the leaderboard."""
-        for result in self.pruner.losers(self.planner.running):
+        for result in self.pruner.losers(self.planner.running, self._gpus):
             self._changed(self._record(result.proposal.model_copy(update={"raced_out": True})))
         first = list(islice(self.leaderboard.all.values(), _HOPELESS))
         if (

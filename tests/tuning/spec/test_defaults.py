@@ -78,6 +78,17 @@ def test_folds_that_race_in_turn_on_one_gpu_divide_the_time(local):
     assert 3000 / 3 < first.turn_seconds < 3600 / 3
 
 
+@pytest.mark.parametrize(("gpus", "folds_done"), [(1, [1, 1]), (4, [3, 3])])
+def test_a_trailing_finalist_goes_on_only_on_gpus_that_would_idle(
+    local, monkeypatch, gpus, folds_done
+):
+    local.cluster, local.execute = Cluster(4, gpus, 1, True), local.assist
+    monkeypatch.setattr("cbmtune.tuning.search.pruners.Racing.trails", lambda *_: True)
+    local({"model": "coop", "epochs": 1}, trials=1, finalists=2, prune=True)
+    results = read_leaderboard(read_run(local.out)).all.values()
+    assert sorted(len(each.fits) for each in results if each.finalist) == folds_done
+
+
 def test_a_finalist_out_of_time_counts_and_then_goes_on(local, tmp_path, monkeypatch):
     space, spec = {"model": "coop", "epochs": 4, "batch": 256}, {"trials": 2, "finalists": 1}
     spec |= {"resources": {"cpus": 1}}
