@@ -1,6 +1,8 @@
 """The Tune actor, and what Tune carries to it."""
 
+import ctypes
 import gc
+import platform
 import socket
 import time
 from collections.abc import Callable
@@ -50,6 +52,17 @@ class TaskPayload:
         return self._name
 
 
+def _keep_freed_memory() -> None:
+    """Off the main thread, glibc may hand a step's memory back to the system after every step.
+
+    Faulting it in again made a step of stacked heads take 1.7 times as long.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, megabytes in ((trim_threshold, 128), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(option, megabytes << 20)
+
+
 @cache
 def _run_task() -> Callable[..., Outcome]:
     """Imported by an actor's first task, since the driver has no use for torch."""
@@ -70,6 +83,7 @@ class CbmTrial(tune.Trainable):
         return tune.PlacementGroupFactory([config["payload"].task.resources.bundle])
 
     def setup(self, config: dict[str, Any]) -> None:
+        _keep_freed_memory()
         self.thread, self.activity = ThreadPoolExecutor(1), ""
         self.outcome: Future[Outcome]
         self.held = config["payload"].task.resources
