@@ -20,7 +20,7 @@ from cbmtune.tuning.search.tasks import FeatureTask, TrialResources, WarmUpTask
 from cbmtune.tuning.state.run import Run
 
 _LARGE_HEAD = 30_000_000
-"""From so many multiplications in a member's step, a GPU outruns the cores beside it."""
+"""A head with so many multiplications in a member's step goes to a GPU. It is an estimate."""
 _RANDOM_TRIALS = 10
 """Optuna draws so many configurations at random, so they lose nothing by being drawn early."""
 
