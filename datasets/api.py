@@ -1,6 +1,7 @@
 """`import_data` and `inspect`: the Python API of the `import` and `inspect` commands."""
 
 import io
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +16,15 @@ from cbmtune.datasets.format.manifest import read_manifest
 from cbmtune.datasets.importing.option_checks import check_steps
 from cbmtune.datasets.importing.pipeline import import_table, preparation_to_follow
 from cbmtune.datasets.importing.recipe import Blank, Recipe, anchored, make_recipe, read_recipe
-from cbmtune.datasets.importing.split_names import is_for_development
+from cbmtune.datasets.importing.split_names import is_for_development, is_sealed
 from cbmtune.datasets.importing.writer import Options, Progress, check_destination
 from cbmtune.datasets.inspection.audit_text import describe
 from cbmtune.datasets.inspection.contact_sheet import contact_sheet
 from cbmtune.datasets.public import PUBLIC
-from cbmtune.datasets.spreadsheet.tables import Table, read_splits, read_table
+from cbmtune.datasets.spreadsheet.tables import Table, read_splits, read_tables
+from cbmtune.datasets.words import normalise
+
+Files = str | Path | Sequence[str | Path]
 
 
 class ImportOptions(TypedDict, total=False):
@@ -42,6 +46,9 @@ class ImportOptions(TypedDict, total=False):
     decimal: Literal["point", "comma"]
     fold: str
     split: str
+    split_lists: Mapping[str, Files]
+    list_column: str
+    first_row: Literal[0, 1]
     test: float
     seed: int
     concept_set: Literal[312, 112]
@@ -72,7 +79,7 @@ class Inspection:
 
 
 def import_data(
-    source: str | Path | Mapping[str, str | Path],
+    source: Files | Mapping[str, Files],
     folder: str | Path | None = None,
     *,
     out: str | Path,
@@ -83,9 +90,9 @@ def import_data(
 ) -> Inspection:
     """Make a data set at `out`, a folder or an `s3://` URI.
 
-    `source` is a table, a mapping from split names to tables, a YAML recipe, or the name of a
-    public data set that was downloaded to `folder`. `address` names a Ray cluster to prepare the
-    images on, and `progress` is called with the subjects done and their total.
+    `source` is a table or a list of them, a mapping from split names to either, a YAML recipe,
+    or the name of a public data set that was downloaded to `folder`. `address` names a Ray cluster
+    to prepare the images on, and `progress` is called with the subjects done and their total.
 
         import_data("cases.csv", out="data", images="{case}_*.png", id="case",
                     label="diagnosis", classes=["benign", "malignant"], concepts=["shape"])
@@ -139,13 +146,13 @@ def inspect(
 
 
 def _recipe(
-    source: str | Path | Mapping[str, str | Path], folder: str | Path | None, options: ImportOptions
+    source: Files | Mapping[str, Files], folder: str | Path | None, options: ImportOptions
 ) -> Recipe:
     if re.match(r"\w+://", str(source)):
         raise UserError(f"{source} is not on this machine. Copy it and its images here first.")
     if folder is not None or (isinstance(source, str) and source in PUBLIC):
         origin: dict[str, object] = {"public": str(source), "folder": folder}
-    elif isinstance(source, Mapping) or Path(source).suffix.lower() not in (".yaml", ".yml"):
+    elif not isinstance(source, str | Path) or Path(source).suffix.lower() not in (".yaml", ".yml"):
         origin = {"table": source}
     else:
         return read_recipe(Path(source).expanduser(), options)
@@ -168,5 +175,24 @@ def _load(recipe: Recipe) -> tuple[Table, Recipe]:
             f"An import needs --{' and --'.join(lacking)}. See `cbm-tune import --help`."
         )
     if isinstance(recipe.table, dict):
-        return read_splits(recipe.table, recipe.wanted, recipe.sheet), recipe
-    return read_table(recipe.table, recipe.wanted, recipe.sheet), recipe
+        by_split = {split: _several(paths) for split, paths in recipe.table.items()}
+        return read_splits(by_split, recipe.wanted, recipe.sheet), recipe
+    paths = _several(recipe.table)
+    if len(paths) > 1 and not (recipe.split or recipe.split_lists):
+        _refuse_test_tables(paths)
+    return read_tables(paths, recipe.wanted, recipe.sheet), recipe
+
+
+def _several(paths: Path | Sequence[Path]) -> Sequence[Path]:
+    return [paths] if isinstance(paths, Path) else paths
+
+
+def _refuse_test_tables(paths: Sequence[Path]) -> None:
+    """Tables with no split are trained on, which nobody wants for `test.csv` or `test/a.csv`."""
+    shared = os.path.commonpath(paths)
+    for own in (path.relative_to(shared) for path in paths):
+        if any(is_sealed(normalise(part)) for part in own.parts):
+            raise UserError(
+                f"{own} is named like a test split, but tables without a split are all trained "
+                "on. Name each table's split, as in train=a.csv train=b.csv test=c.csv."
+            )

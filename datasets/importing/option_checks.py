@@ -17,6 +17,8 @@ def check_steps(given: Recipe, recipe: Recipe) -> None:
         "cut": (recipe.mask or not given.cut, "--mask"),
         "mask_margin": (steps.cut, "cutting around a --mask"),
         "seed": (recipe.test or steps.patches or recipe.like, "--test or --patches"),
+        "list_column": (recipe.split_lists, "--split-list"),
+        "first_row": (recipe.split_lists, "--split-list"),
         "concept_set": (recipe.public == "cub", "the cub data set"),
         "folder": (recipe.public or not given.folder, "a public data set"),
     }
@@ -25,6 +27,8 @@ def check_steps(given: Recipe, recipe: Recipe) -> None:
             raise UserError(
                 f"--{option.replace('_', '-')} has no effect without {what}. Leave it out."
             )
+    if recipe.list_column and recipe.first_row is not None:
+        raise UserError("Lists hold ids or row numbers. Keep --list-column or --first-row.")
     if len(set(recipe.images)) < len(recipe.images):
         raise UserError("--images has the same pattern twice. Give it once.")
 
@@ -35,10 +39,10 @@ def check_columns(table: Table, recipe: Recipe) -> None:
         raise UserError(f"{recipe.label} is the label. Leave it out of --concepts.")
     if twice := [name for name in recipe.concepts if times[normalise(name)] > 1]:
         raise UserError(f"--concepts names {twice[0]} twice. Name it once.")
-    if sum(map(bool, (table.splits, recipe.split, recipe.test))) > 1:
+    if sum(map(bool, (table.splits, recipe.split, recipe.split_lists, recipe.test))) > 1:
         raise UserError(
             "The splits are given in more than one way. Keep one of: named tables or a public "
-            "data set's own splits, --split, --test."
+            "data set's own splits, --split, --split-list, --test."
         )
     if len({normalise(name) for name in recipe.columns}) < len(recipe.columns):
         raise UserError("The options spell one column's name in two ways. Spell it in one.")

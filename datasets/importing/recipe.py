@@ -35,12 +35,13 @@ def _as_list(value: object) -> object:
 
 
 def _one_or_more(value: object) -> object:
-    """A pattern may hold commas, so it is never split."""
-    return [value] if isinstance(value, str) else value
+    """A pattern or a path may hold commas, so it is never split."""
+    return [value] if isinstance(value, str | Path) else value
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
 
 
 class Column(Frozen):
@@ -64,9 +65,9 @@ class Column(Frozen):
 
 
 class Recipe(Steps):
-    """`table` is one file, or a file per split. A public data set has a `folder` instead."""
+    """`table` is one file, several, or those of each split. A public data set has a `folder`."""
 
-    table: Path | dict[Text, Path] | None = None
+    table: Path | Paths | dict[Text, Path | Paths] | None = None
     public: Text | None = None
     folder: Path | None = None
     concept_set: Literal[312, 112] = 312
@@ -86,6 +87,9 @@ class Recipe(Steps):
     decimal: Literal["point", "comma"] | None = None
     fold: Text | None = None
     split: Text | None = None
+    split_lists: dict[Text, Paths] = Field(default_factory=dict)
+    list_column: Text | None = None
+    first_row: Literal[0, 1] | None = None
     test: float | None = Field(None, gt=0, lt=1)
     cut: bool = True
     like: Annotated[str, BeforeValidator(str)] | None = None
@@ -112,9 +116,16 @@ class Recipe(Steps):
     def wanted(self) -> list[str]:
         """The columns that a table must have."""
         named = [self.id, self.group, self.label, self.fold, self.split, *self.concepts, *self.keep]
+        named.append(self.list_column)
         for pattern in filter(None, (*self.images, self.mask)):
             named += Pattern.parse(pattern).columns
         return list(dict.fromkeys(filter(None, named)))
+
+    @property
+    def naming_columns(self) -> list[str]:
+        """The columns by which another file may refer to subjects."""
+        in_patterns = (name for text in self.images for name in Pattern.parse(text).columns)
+        return list(filter(None, [self.id, *in_patterns, self.group]))
 
     def column(self, name: str) -> Column:
         return next(
@@ -157,9 +168,11 @@ def anchored(recipe: Recipe, folder: Path) -> Recipe:
     def anchor(paths: Any) -> Any:
         if isinstance(paths, dict):
             return {name: anchor(path) for name, path in paths.items()}
+        if isinstance(paths, tuple):
+            return tuple(map(anchor, paths))
         return (folder / paths.expanduser()).absolute()
 
-    located = {"table": recipe.table, "folder": recipe.folder}
+    located = {"table": recipe.table, "folder": recipe.folder, "split_lists": recipe.split_lists}
     absolute = {key: anchor(at) for key, at in located.items() if at}
     if recipe.like and "://" not in recipe.like:
         absolute["like"] = str(anchor(Path(recipe.like)))
@@ -168,7 +181,7 @@ def anchored(recipe: Recipe, folder: Path) -> Recipe:
 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = {**base, **overrides}
-    for key in base.keys() & overrides.keys() - {"classes", "table"}:
+    for key in base.keys() & overrides.keys() - {"classes", "table", "split_lists"}:
         if isinstance(base[key], Mapping) and isinstance(overrides[key], Mapping):
             merged[key] = _merged(base[key], overrides[key])
     return merged

@@ -26,6 +26,7 @@ from cbmtune.datasets.importing.patients import (
 )
 from cbmtune.datasets.importing.patterns import Pattern
 from cbmtune.datasets.importing.recipe import Recipe
+from cbmtune.datasets.importing.split_lists import with_listed_splits
 from cbmtune.datasets.importing.splits import given_folds, given_splits, required
 from cbmtune.datasets.schema import Schema
 from cbmtune.datasets.spreadsheet.patient_columns import may_name_patients
@@ -35,7 +36,9 @@ from cbmtune.datasets.words import normalise, tidy
 
 def build_cohort(table: Table, recipe: Recipe) -> Cohort:
     check_columns(table, recipe)
+    table, unlisted = with_listed_splits(table, recipe) if recipe.split_lists else (table, [])
     everyone, findings = _identify(table, recipe)
+    findings += unlisted + _in_several_tables(table, everyone)
     class_values = [value for values in recipe.classes.values() for value in values]
     labels = Cells.read(table, recipe.label, recipe, list(everyone.values()), keep=class_values)
     labels = with_blanks_read(labels, recipe)
@@ -109,6 +112,19 @@ def _identify(table: Table, recipe: Recipe) -> tuple[dict[str, list[int]], list[
             (" = ".join(sorted(each)) for each in spelt if len(each) > 1),
         ),
     ]
+
+
+def _in_several_tables(table: Table, subjects: dict[str, list[int]]) -> list[Finding]:
+    return finding(
+        "ids-across-tables",
+        "Ids that are in several tables, and read as one subject; if each table has its own "
+        "numbering, leave out --id",
+        (
+            f"{name} ({table.places[rows[0]]}, {table.places[rows[-1]]})"
+            for name, rows in subjects.items()
+            if table.files and table.files[rows[0]] != table.files[rows[-1]]
+        ),
+    )
 
 
 def _labelled(

@@ -7,8 +7,8 @@ the columns which the user named.
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +36,10 @@ class Table:
     splits: Sequence[str] = ()
     certainties: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
     unwanted_images: frozenset[str] = frozenset()
+    files: Sequence[Path] = ()
+    """Each row's file, where there are several."""
+    first_gap: str | None = None
+    """The place of the first row that does not directly follow the one before it."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -48,11 +52,40 @@ class Table:
                 return cells
         raise MissingColumn(f"There is no column '{name}'. {nearest(name, self.columns)}")
 
+    def in_splits(self, splits: Sequence[str]) -> "Table":
+        """The table with these splits, and without the rows whose split is blank."""
+        has_split = np.array(list(map(bool, splits)))
+        return Table(
+            {name: list(compress(cells, splits)) for name, cells in self.columns.items()},
+            list(compress(self.places, splits)),
+            list(compress(self.folders, splits)),
+            list(filter(None, splits)),
+            {name: values[has_split] for name, values in self.certainties.items()},
+            self.unwanted_images,
+            list(compress(self.files, splits)),
+        )
 
-def read_splits(paths: Mapping[str, Path], wanted: Sequence[str], sheet: str | None) -> Table:
-    """Several tables as one, each of them a split."""
-    tables = {split: read_table(path, wanted, sheet) for split, path in paths.items()}
-    parts = list(tables.values())
+
+def read_splits(
+    paths: Mapping[str, Sequence[Path]], wanted: Sequence[str], sheet: str | None
+) -> Table:
+    """The tables of each split, all as one."""
+    table = read_tables([path for own in paths.values() for path in own], wanted, sheet)
+    split_of = {path: split for split, own in paths.items() for path in own}
+    return table.in_splits([split_of[path] for path in table.files])
+
+
+def read_tables(paths: Sequence[Path], wanted: Sequence[str], sheet: str | None) -> Table:
+    """The rows of several tables, one after another."""
+    resolved = [path.resolve() for path in paths]
+    if twice := [path for path in resolved if resolved.count(path) > 1]:
+        raise UserError(f"The table {twice[0]} is given twice. Give it once.")
+    parts = [read_table(path, wanted, sheet) for path in paths]
+    if len({path.name for path in paths}) < len(paths):
+        parts = [
+            replace(part, places=[f"{path.parent.name}/{place}" for place in part.places])
+            for path, part in zip(paths, parts, strict=True)
+        ]
     names = {normalise(name): name for part in reversed(parts) for name in part.columns}
     common = set(names).intersection(*(map(normalise, part.columns) for part in parts))
 
@@ -71,7 +104,8 @@ def read_splits(paths: Mapping[str, Path], wanted: Sequence[str], sheet: str | N
         columns={name: [cell for part in parts for cell in cells(part, name)] for name in every},
         places=[place for part in parts for place in part.places],
         folders=[folder for part in parts for folder in part.folders],
-        splits=[split for split, part in tables.items() for _ in part.places],
+        files=[path for path, part in zip(paths, parts, strict=True) for _ in part.places],
+        first_gap=parts[1].places[0] if len(parts) > 1 else parts[0].first_gap,
     )
 
 
@@ -86,14 +120,17 @@ def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None) -> T
         raise UserError(f"{names} all have these columns. Choose one with --sheet.")
 
     columns: dict[str, list[str]] = {name: [] for name in positions}
-    places = []
-    for place, row in best.body():
+    places: list[str] = []
+    first_gap = None
+    for number, place, row in best.body():
         places.append(place)
+        if not first_gap and number != best.number + len(places):
+            first_gap = place
         for name, position in positions.items():
             columns[name].append(sys.intern(row[position].strip()) if position < len(row) else "")
     if not places:
         raise UserError(f"{best.source} has a header but no rows. Check that it is the right file.")
-    return Table(columns, places, [path.parent] * len(places))
+    return Table(columns, places, [path.parent] * len(places), first_gap=first_gap)
 
 
 @dataclass(frozen=True)
@@ -131,7 +168,7 @@ class _Header:
             raise UserError(f"{self.source} has {len(found)} columns '{name}'. Rename all but one.")
         return found[0]
 
-    def body(self) -> Iterator[tuple[str, Sequence[str]]]:
+    def body(self) -> Iterator[tuple[int, str, Sequence[str]]]:
         for number, row in islice(enumerate(self.rows(), 1), self.number, None):
             place = f"{self.source} row {number}"
             if extra := "".join(row[len(self.names) :]).strip():
@@ -140,4 +177,4 @@ class _Header:
                     "Put quotes around any cell that holds the delimiter."
                 )
             if "".join(row).strip() and row != self.names:
-                yield place, row
+                yield number, place, row

@@ -68,10 +68,43 @@ def test_named_tables(study):
     assert "train 2, test (sealed) 2" in said
 
 
+def test_several_tables_make_the_same_split_as_one(study):
+    study.columns(id=[1, 2]).rename(study.folder / "a.csv")
+    study.columns(id=[3, 4], extra=["p", "q"]).rename(study.folder / "b.csv")
+    study.columns(id=[1, 2, 3, 4])
+    tables = ["study/table.csv", "study/a.csv study/b.csv", "train=study/a.csv train=study/b.csv"]
+    for number, named in enumerate(tables):
+        run(import_command, f"{named} --out data{number} {BASIC}")
+        (study.folder / "again.yaml").write_text(run(inspect_command, f"data{number} --recipe"))
+        run(import_command, "study/again.yaml --out again --overwrite")
+        assert inspect("again").fingerprint == inspect("data0").fingerprint
+
+
+def test_an_id_in_two_tables_is_one_subject_and_listed(study):
+    first = study.columns(id=[1, 2]).rename(study.folder / "a.csv")
+    found = study.findings([first, study.columns(id=[1, 4])])
+    assert found["ids-across-tables"] == ("1 (a.csv row 2, table.csv row 2)",)
+
+
+def test_split_lists_reach_the_data_and_the_recipe(study):
+    study.columns(id=[1, 2, 3, 4])
+    (study.folder / "held.txt").write_text("2\n3\n")
+    lists = "--split-list test=study/held.txt --first-row 0"
+    run(import_command, f"study/table.csv --out data {BASIC} {lists}")
+    (study.folder / "again.yaml").write_text(run(inspect_command, "data --recipe"))
+    run(import_command, "study/again.yaml --out again")
+    assert open_dataset("again", "test").ids.tolist() == ["3", "4"]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (f"a.csv b.csv {BASIC}", "train=a.csv test=b.csv"),
+        (f"a.csv test_b.csv {BASIC}", "test_b.csv is named like a test split"),
+        (f"a/t.csv test/t.csv {BASIC}", "test/t.csv is named like a test split"),
+        (f"a.csv test=b.csv {BASIC}", "'a.csv' has no split"),
+        (f"a.csv 2.png {BASIC}", "Put quotes around a pattern"),
+        (f"train=a.csv test=./a.csv {BASIC}", "a.csv is given twice"),
+        (f"a.csv --split-list ids.txt {BASIC}", "'ids.txt' has no split"),
         (f"none.csv {BASIC}", "Cannot read .*none.csv"),
         (f"s3://bucket/t.csv {BASIC}", "not on this machine"),
         ("none.yaml", "Cannot read the recipe"),

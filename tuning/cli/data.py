@@ -11,9 +11,12 @@ import click
 
 from cbmtune.cluster.errors import UserError
 
+_NAMED_FILE = re.compile(r"([\w -]+)=(.+)")
+_TABLE_FILE = re.compile(r".*\.(csv|tsv|tab|txt|xls[xmb]?|ods|parquet|pq)", re.IGNORECASE)
+
 
 @click.command("import", short_help="Make a data set from a table and its images.")
-@click.argument("sources", nargs=-1, required=True, metavar="TABLE")
+@click.argument("sources", nargs=-1, required=True, metavar="TABLE...")
 @click.option("--out", required=True, metavar="DATA", help="A folder or an s3:// URI.")
 @click.option(
     "--images",
@@ -41,6 +44,17 @@ from cbmtune.cluster.errors import UserError
 @click.option("--keep", multiple=True, metavar="A,B", help="Columns to store for `evaluate --by`.")
 @click.option("--fold", metavar="COL", help="Your own folds.")
 @click.option("--split", metavar="COL", help="A column that says train, val or test.")
+@click.option(
+    "--split-list",
+    "split_lists",
+    multiple=True,
+    metavar="SPLIT=FILE",
+    help="A file that lists a split's ids or row numbers; repeat it.",
+)
+@click.option("--list-column", metavar="COL", help="The column whose values the lists hold.")
+@click.option(
+    "--first-row", type=click.Choice([0, 1]), help="The lists hold row numbers that start here."
+)
 @click.option("--test", type=float, metavar="SHARE", help="Seal this share as the test split.")
 @click.option("--seed", type=int, metavar="N", help="For --test and --patches.  [default: 0]")
 @click.option("--sheet", metavar="NAME", help="The sheet of a workbook.")
@@ -91,7 +105,8 @@ def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
     \b
       cbm-tune import cases.xlsx --out data --images 'scans/{case}_*.png' --id case \\
         --label diagnosis --class benign --class malignant --concepts shape,margin
-      cbm-tune import train=a.csv val=b.csv test=c.csv --out data ...
+      cbm-tune import train=a.csv train=b.csv test=c.csv --out data ...
+      cbm-tune import cases.csv --split-list test=test_ids.txt --out data ...
       cbm-tune import recipe.yaml --out data
       cbm-tune import appendicitis|awa2|celeba|cub FOLDER --out data
 
@@ -103,6 +118,7 @@ def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
 
     source, folder = _source(sources)
     flags["columns"] = _column_rules(flags)
+    flags["split_lists"] = _by_split(flags["split_lists"])
     flags |= {name: ",".join(flags[name]) or None for name in ("concepts", "keep", "not_patient")}
     options = {name: value for name, value in flags.items() if value not in (None, (), {})}
     with progress("subjects") as update:
@@ -160,19 +176,29 @@ def inspect_command(
             click.echo(f"\nContact sheet: {found.sheet}")
 
 
-def _source(sources: tuple[str, ...]) -> tuple[str | dict[str, str], str | None]:
-    """The arguments as a table or recipe, as named tables, or as a public name and its folder."""
-    named = [re.fullmatch(r"([\w -]+)=(.+)", each) for each in sources if not Path(each).exists()]
-    if len(tables := {match[1]: match[2] for match in named if match}) == len(sources):
-        return tables, None
+def _source(sources: tuple[str, ...]) -> tuple[str | list[str] | dict[str, list[str]], str | None]:
+    """The arguments as a recipe, as tables, as named tables, or as a public name and its folder."""
+    if any(_NAMED_FILE.fullmatch(each) and not Path(each).exists() for each in sources):
+        return _by_split(sources), None
     if len(sources) == 1:
         return sources[0], None
     if len(sources) == 2 and sources[0].isalnum():
         return sources[0], sources[1]
-    raise UserError(
-        f"Got {len(sources)} tables: {', '.join(sources[:4])}. Give each its own split, as in "
-        "train=a.csv test=b.csv. Put quotes around a pattern, and no spaces in a list."
-    )
+    if others := [each for each in sources if not _TABLE_FILE.fullmatch(each)]:
+        raise UserError(
+            f"Got {len(sources)} tables, but '{others[0]}' is not named like one. Put quotes "
+            "around a pattern, and no spaces in a list."
+        )
+    return list(sources), None
+
+
+def _by_split(arguments: tuple[str, ...]) -> dict[str, list[str]]:
+    files = defaultdict(list)
+    for text in arguments:
+        if not (match := _NAMED_FILE.fullmatch(text)):
+            raise UserError(f"'{text}' has no split. Write it like train={text} or test={text}.")
+        files[match[1]].append(match[2])
+    return dict(files)
 
 
 def _column_rules(flags: dict[str, Any]) -> dict[str, dict[str, Any]]:
