@@ -14,6 +14,7 @@ from cbmtune.cbm.config import Config, widths
 from cbmtune.cbm.evaluation.scoring import continuous_columns
 from cbmtune.cbm.fusion import FUSIONS
 from cbmtune.cbm.layers import Linear, Seed, perceptron
+from cbmtune.cbm.variables import VariableScaler
 from cbmtune.datasets.schema import Schema
 
 
@@ -32,6 +33,10 @@ class HeadSpec:
         return len(self.schema.columns)
 
     @property
+    def variables(self) -> int:
+        return len(self.schema.of_variables.columns)
+
+    @property
     def classes(self) -> int:
         return len(self.schema.classes)
 
@@ -46,7 +51,8 @@ class Outputs:
     concepts: Tensor
     """Concept logits. A continuous concept has its value, standardised on the training subjects."""
     side: Tensor | None = None
-    """The side channel: whatever the target head reads besides the concepts."""
+    """Whatever the target head reads besides the concepts: any side channel of the lower head, and
+    after it any clinical variables, scaled."""
     shared: Tensor | None = None
     """The shared layers' output, on which the concept orthogonal loss (COL) is computed."""
     auxiliary: Tensor | None = None
@@ -93,16 +99,24 @@ class ConceptHead(Lower):
 
 
 class TargetHead(nn.Module):
-    """An MLP from the concepts to the classes. With more `inputs`, it reads a side channel too."""
+    """An MLP from the concepts and any clinical variables to the classes.
+
+    With more `inputs` than there are concepts, it reads a side channel too.
+    """
 
     continuous: Tensor | None
 
     def __init__(self, plan: HeadSpec, inputs: int | None = None) -> None:
         super().__init__()
-        hidden = (inputs or plan.concepts, *widths(plan.config.target_layers))
+        inputs = inputs or plan.concepts
+        hidden = (inputs + plan.variables, *widths(plan.config.target_layers))
         self.form = plan.config.bottleneck
         self.hidden = perceptron(plan.seeds, "target", hidden)
         self.classes = plan.linear("classes", hidden[-1], plan.classes)
+        self.variables = plan.variables
+        self.scaler = VariableScaler(len(plan.seeds), plan.schema) if plan.variables else None
+        # A variable has no effect but the one that training gives it.
+        next(self.parameters()).data[:, inputs:] = 0
         continuous = torch.from_numpy(continuous_columns(plan.schema))
         self.register_buffer("continuous", continuous if continuous.any() else None, False)
 
@@ -110,6 +124,21 @@ class TargetHead(nn.Module):
         """`known` holds true concept values to use in place of the predicted ones, or NaN."""
         scores = self.scores(self.bottleneck(out.concepts, known), out.side)
         return replace(out, classes=scores.log_softmax(-1))
+
+    def with_variables(self, out: Outputs, variables: Tensor | None) -> Outputs:
+        """Adds clinical variables [M, B, T], as the data holds them, to the end of `out.side`."""
+        if self.scaler is None:
+            return out
+        if variables is None:
+            raise TypeError("This model reads clinical variables. Pass them, with NaN if missing.")
+        return replace(out, side=joined(out.side, self.scaler(variables)))
+
+    def split(self, side: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The lower head's own side channel, and the clinical variables if there are any."""
+        assert side is not None
+        if not self.variables:
+            return side, None
+        return side[..., : -self.variables], side[..., -self.variables :]
 
     def bottleneck(self, logits: Tensor, known: Tensor | None = None) -> Tensor:
         """The concepts in the form that this head reads."""
@@ -122,6 +151,11 @@ class TargetHead(nn.Module):
 
     def scores(self, values: Tensor, side: Tensor | None) -> Tensor:
         """Class logits from the bottleneck's values."""
-        inputs = values if side is None else torch.cat([values, side], -1)
-        scores: Tensor = self.classes(self.hidden(inputs))
+        scores: Tensor = self.classes(self.hidden(joined(values, side)))
         return scores
+
+
+def joined(*parts: Tensor | None) -> Tensor:
+    """Those of `parts` that exist, side by side."""
+    found = [part for part in parts if part is not None]
+    return found[0] if len(found) == 1 else torch.cat(found, -1)

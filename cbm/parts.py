@@ -56,9 +56,12 @@ class Heads(nn.Module):
         present: Tensor,
         dropout: Tensor | None = None,
         known: Tensor | None = None,
+        variables: Tensor | None = None,
     ) -> Outputs:
         out = self.concepts(views, present, dropout)
-        return out if self.upper is None else self.upper(out, known)
+        if self.upper is not None:
+            out = self.upper(self.upper.with_variables(out, variables), known)
+        return out
 
     def concepts(self, views: Tensor, present: Tensor, dropout: Tensor | None = None) -> Outputs:
         """Everything below the bottleneck."""

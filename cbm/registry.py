@@ -59,6 +59,9 @@ _SOLVED |= {"weight_decay": 0.0, "halve_every": 0, "plateau": 0, "patience": 0}
 _POST_HOC = {"svm_c": {"log": [1e-3, 1]}, "sparsity": {"log": [1e-4, 1e-1]}}
 _TRAINING = frozenset({"training"})
 
+INPUTS_ONLY = "inputs-only"
+"""The reference that reads the clinical variables and no image."""
+
 MODELS = {
     "mvcbm": ModelKind(reads=_TRAINING),
     "coop": ModelKind(reads=frozenset({"beta"}), paper=_COOP_PAPER | _LINEAR | {"gamma": 0.01}),
@@ -115,6 +118,9 @@ MODELS = {
         paper={"lr": 1e-2},
         teacher_forcing=1.0,
         oracle=True,
+    ),
+    INPUTS_ONLY: ModelKind(
+        "prior", fixed=_SOLVED | _NO_IMAGE, solver="variables", has_concepts=False
     ),
     "random": ModelKind(
         "random",

@@ -45,6 +45,7 @@ class Dataset:
     labels: NDArray[np.int64] = field(repr=False)
     concepts: NDArray[np.float32] = field(repr=False)  # [N, K], NaN where missing
     certainties: NDArray[np.float32] | None = field(repr=False)  # [N, K] from 0 to 1
+    variables: NDArray[np.float32] = field(repr=False)  # [N, T] clinical ones, NaN where missing
     kept: Mapping[str, NDArray[np.str_]] = field(repr=False)  # [N] each, "" where missing
     offsets: NDArray[np.int64] = field(repr=False)
     given_folds: NDArray[np.int64] | None = field(repr=False)
@@ -63,7 +64,7 @@ class Dataset:
         """Some of the subjects. The caller gives the result its own fingerprint."""
         counts = np.diff(self.offsets)
         views = np.repeat(chosen, counts)
-        names = ("ids", "groups", "labels", "concepts", "certainties", "given_folds")
+        names = ("ids", "groups", "labels", "concepts", "certainties", "variables", "given_folds")
         own = {n: values[chosen] for n in names if (values := getattr(self, n)) is not None}
         return replace(
             self,
@@ -200,6 +201,7 @@ def open_dataset(uri: str, split: str = "development") -> Dataset:
         labels=index.labels,
         concepts=index.concepts,
         certainties=index.certainties if index.certainties.size else None,
+        variables=index.variables,
         kept=dict(zip(manifest.kept, index.kept.T, strict=True)),
         offsets=np.concatenate([[0], np.cumsum(index.view_counts)]),
         given_folds=np.unique(index.folds, return_inverse=True)[1] if has_folds else None,

@@ -22,7 +22,7 @@ class Frozen(BaseModel):
 
 
 class Concept(Frozen):
-    """One annotated property of a subject, such as the shape of a lesion.
+    """One annotated property of a subject, such as the shape of a lesion, or a clinical variable.
 
     A binary concept has the values (absent, present) and one column, a categorical one has a
     one-hot column per value, and a continuous one has one column in the user's own unit.
@@ -68,6 +68,13 @@ class Schema(Frozen):
 
     classes: tuple[str, ...]
     concepts: tuple[Concept, ...]
+    variables: tuple[Concept, ...] = ()
+    """Clinical variables, such as age: a model is given these, and does not predict them."""
+
+    @property
+    def of_variables(self) -> "Schema":
+        """The variables in the concepts' place, which gives their T `columns` and `slices`."""
+        return Schema(classes=self.classes, concepts=self.variables)
 
     @property
     def columns(self) -> tuple[str, ...]:

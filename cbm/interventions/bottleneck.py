@@ -181,11 +181,23 @@ class Bottleneck:
         midway = np.mean([scale.absent, scale.present], 0) * ~continuous_columns(self.schema)
         return _tensor(np.asarray(scale.mean or midway))[0]
 
+    @property
+    def variables(self) -> Tensor:
+        """[n, T] the clinical variables as the head reads them, where 0 is the training mean."""
+        side = _tensor(self.logits.side)[0]
+        return side[:, side.shape[1] - self.head.variables :]
+
     def class_logits(self, inputs: Tensor) -> Tensor:
-        """[n, C] from `inputs` [n, K]. A lone subject's side channel goes with every row."""
+        """[n, C] from `inputs` [n, K], or [n, K + T] to replace the clinical variables too.
+
+        A lone subject's side channel goes with every row.
+        """
+        values, variables = inputs[None].tensor_split([len(self.schema.columns)], -1)
         side = _outputs(self.logits).side
-        side = None if side is None else side.expand(1, len(inputs), -1)
-        return self.head.scores(inputs[None], side)[0]
+        if side is not None:
+            kept = side[..., : side.shape[-1] - variables.shape[-1]]
+            side = torch.cat([kept.expand(1, len(inputs), -1), variables], -1)
+        return self.head.scores(values, side)[0]
 
     def predict_hard(self) -> Prediction:
         """The prediction when the head reads each concept rounded to 0 or 1.

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.interventions.bottleneck import Ensemble
@@ -18,22 +19,25 @@ _FLOOR = 1e-30
 
 
 def contributions(ensemble: Ensemble, known: Array | None, target: int) -> tuple[float, Array]:
-    """One subject's baseline and contributions [G], which sum to the log-odds of `target`.
+    """One subject's baseline and contributions, which sum to the log-odds of `target`.
 
-    They are integrated gradients from the training subjects' mean concepts to the subject's own.
-    For one linear head and two classes that is exactly weight × (value − mean).
+    There is one for each concept, and then one for each clinical variable. They are integrated
+    gradients from the training subjects' mean to the subject's own values. For one linear head and
+    two classes that is exactly weight × (value − mean).
     """
     # The first point is the baseline, and the others are the middles of the steps.
     along = torch.cat([torch.zeros(1), (torch.arange(_STEPS) + 0.5) / _STEPS])[:, None]
     paths, gaps = [], []
     for member in ensemble.members:
-        gaps.append(member.inputs(known) - (mean := member.mean_inputs()))
+        mean = functional.pad(member.mean_inputs(), (0, member.head.variables))
+        gaps.append(torch.cat([member.inputs(known), member.variables], 1) - mean)
         paths.append((mean + along * gaps[-1]).requires_grad_())
     with torch.enable_grad():
         log_odds = _head_log_odds(ensemble, paths)[:, target]
         gradients = torch.autograd.grad(log_odds[1:].mean(), paths)
     columns = sum((g.sum(0) * gap[0]).double() for g, gap in zip(gradients, gaps, strict=True))
-    shares = np.add.reduceat(np.asarray(columns), [own.start for own in ensemble.schema.slices])
+    widths = [len(own.columns) for own in (*ensemble.schema.concepts, *ensemble.schema.variables)]
+    shares = np.add.reduceat(np.asarray(columns), np.cumsum([0, *widths[:-1]]))
     answer = float(_log_odds(torch.from_numpy(ensemble.predict(known).classes))[0, target])
     baseline, sizes = float(log_odds[0].detach()), np.abs(shares)
     if not sizes.any():

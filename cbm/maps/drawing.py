@@ -104,7 +104,8 @@ def write_maps(
     model: Model, pixels: Array, pictures: Iterable[Picture], folder: Store, prefix: str = ""
 ) -> None:
     """For each picture, a folder with a file for each concept and an overview of them all."""
-    predicted, folders = model.encode_subjects([pixels]).predict().concepts[0], FileNames()
+    ensemble = model.encode_subjects([pixels], variables=model.missing_variables)
+    predicted, folders = ensemble.predict().concepts[0], FileNames()
     for canvas in canvases(model, pixels, predicted, pictures):
         place, files = prefix + folders.add(canvas.picture.name), FileNames()
         tiles, overview = [("", _tile(canvas.ground))], files.add(OVERVIEW)

@@ -41,10 +41,10 @@ def align_concepts(
 
     `spreads` [K] holds each continuous concept's standard deviation in the training data.
     """
-    sources = _match_concepts(dataset.schema.concepts, schema.concepts, names)
+    sources = _match_concepts(dataset.schema, schema, names)
     slices = dict(zip(dataset.schema.concepts, dataset.schema.slices, strict=True))
     concepts, certainties = np.full((2, len(dataset), len(schema.columns)), np.nan, np.float32)
-    confirmed, notes = set(map(_key, names.concepts)), []
+    confirmed, notes = set(map(name_key, names.concepts)), []
     for concept, columns in zip(schema.concepts, schema.slices, strict=True):
         if (other := sources.get(concept)) is None:
             continue
@@ -52,7 +52,7 @@ def align_concepts(
         if dataset.certainties is not None:
             certainties[:, columns] = dataset.certainties[:, slices[other]].max(1, keepdims=True)
         if "continuous" not in (concept.kind, other.kind):
-            renamed = _renamed_values(names, other.name, concept.name)
+            renamed = renamed_values(names, other.name, concept.name)
             concepts[:, columns], unknown = _in_values_of(concept, other, given, renamed)
             notes += unknown
         elif concept.kind != other.kind:
@@ -60,7 +60,9 @@ def align_concepts(
                 f"{other.name} is {other.kind} in the data and {concept.kind} in the model, so it "
                 "counts as missing. Import it with --continuous or --bins."
             )
-        elif _key(other.name) not in confirmed and _has_other_unit(given, spreads[columns.start]):
+        elif name_key(other.name) not in confirmed and _has_other_unit(
+            given, spreads[columns.start]
+        ):
             notes.append(
                 f"{other.name} has a standard deviation of {np.nanstd(given):.3g}, and had one of "
                 f"{spreads[columns.start]:.3g} in training, so it counts as missing. Convert it to "
@@ -80,36 +82,36 @@ def align_concepts(
     return replace(dataset, schema=own, concepts=concepts, certainties=known), notes
 
 
-def _match_concepts(
-    theirs: Sequence[Concept], ours: Sequence[Concept], names: Names
-) -> dict[Concept, Concept]:
+def _match_concepts(data: Schema, model: Schema, names: Names) -> dict[Concept, Concept]:
     """The data's concept for each of the model's that has one.
 
     A column that lists several findings gives concepts named `column:finding`. For these, the
     user may also rename the column as a concept, and the finding as its value.
     """
+    theirs, ours = data.concepts, model.concepts
     known = [
-        {n for c in each for n in (c.name, c.name.partition(":")[0])} for each in (theirs, ours)
+        {n for c in (*each.concepts, *each.variables) for n in (c.name, c.name.partition(":")[0])}
+        for each in (data, model)
     ]
     _require_known(names.concepts, known[0], "--map-concept: the data has no concept")
     _require_known(names.concepts.values(), known[1], "--map-concept: the model has no concept")
     _require_known(names.values, known[0] | known[1], "--map-value: there is no concept")
-    renamed = {_key(old): new for old, new in names.concepts.items()}
+    renamed = {name_key(old): new for old, new in names.concepts.items()}
 
     def translated(name: str) -> str:
         column, is_finding, finding = name.partition(":")
-        if _key(name) in renamed or not is_finding:
-            return renamed.get(_key(name), name)
-        own = renamed.get(_key(column), column)
-        findings = {normalise(old): new for old, new in _renamed_values(names, column, own).items()}
+        if name_key(name) in renamed or not is_finding:
+            return renamed.get(name_key(name), name)
+        own = renamed.get(name_key(column), column)
+        findings = {normalise(old): new for old, new in renamed_values(names, column, own).items()}
         return f"{own}:{findings.get(normalise(finding), finding)}"
 
-    exact, loose = {c.name: c for c in ours}, {_key(c.name): c for c in ours}
+    exact, loose = {c.name: c for c in ours}, {name_key(c.name): c for c in ours}
     sources: dict[Concept, Concept] = {}
     # Later ones win: an exact name over a similar one, and the user's word over both.
     for other in sorted(theirs, key=lambda c: (translated(c.name) != c.name, c.name in exact)):
         name = translated(other.name)
-        if concept := exact.get(name) or loose.get(_key(name)):
+        if concept := exact.get(name) or loose.get(name_key(name)):
             if (rival := sources.get(concept)) and translated(rival.name) != rival.name:
                 raise UserError(
                     f"{rival.name} and {other.name} are both mapped to {concept.name}. Keep one."
@@ -118,8 +120,10 @@ def _match_concepts(
     return sources
 
 
-def _renamed_values(names: Names, *concept: str) -> dict[str, str]:
-    own = (pairs for name, pairs in names.values.items() if _key(name) in map(_key, concept))
+def renamed_values(names: Names, *concept: str) -> dict[str, str]:
+    own = (
+        pairs for name, pairs in names.values.items() if name_key(name) in map(name_key, concept)
+    )
     return {old: new for pairs in own for old, new in pairs.items()}
 
 
@@ -147,8 +151,8 @@ def _match_values(
     """The place among `ours` of each of `theirs`, or -1. Any two spellings of yes and no match."""
     _require_known(renamed, theirs, f"{option}: the data has no")
     _require_known(renamed.values(), ours, f"{option}: the model has no")
-    places = {_key(value): place for place, value in enumerate(ours)}
-    chosen = {_key(old): places.get(_key(new), -1) for old, new in renamed.items()}
+    places = {name_key(value): place for place, value in enumerate(ours)}
+    chosen = {name_key(old): places.get(name_key(new), -1) for old, new in renamed.items()}
     if (
         len(ours) == 2
         and is_yes_or_no(map(normalise, ours))
@@ -156,9 +160,9 @@ def _match_values(
     ):
         answers = {normalise(value) in YES: place for place, value in enumerate(ours)}
         places = {
-            _key(value): answers.get(normalise(value) in YES, -1) for value in theirs
+            name_key(value): answers.get(normalise(value) in YES, -1) for value in theirs
         } | places
-    return np.array([(places | chosen).get(_key(value), -1) for value in theirs])
+    return np.array([(places | chosen).get(name_key(value), -1) for value in theirs])
 
 
 def _has_other_unit(numbers: Array, spread: float) -> bool:
@@ -169,11 +173,11 @@ def _has_other_unit(numbers: Array, spread: float) -> bool:
 
 
 def _require_known(typed: Iterable[str], known: Collection[str], fault: str) -> None:
-    keys = set(map(_key, known))
-    if wrong := next((name for name in typed if name and _key(name) not in keys), None):
+    keys = set(map(name_key, known))
+    if wrong := next((name for name in typed if name and name_key(name) not in keys), None):
         raise UserError(f"{fault} '{wrong}'. {nearest(wrong, sorted(known))}")
 
 
-def _key(name: str) -> str:
+def name_key(name: str) -> str:
     """Names match whatever their case, and with a space or an underscore between words."""
     return re.sub("[ _]+", " ", normalise(name))

@@ -31,6 +31,8 @@ class TrainingData(Frozen):
     fewest_views: int = 1
     most_views: int
     """The fewest and the most views that one subject had."""
+    variable_ranges: tuple[tuple[float | None, float | None], ...] = ()
+    """The lowest and the highest value in each column of the clinical variables, if it had any."""
 
     @model_validator(mode="before")
     @classmethod
@@ -43,6 +45,7 @@ class TrainingData(Frozen):
     @classmethod
     def of(cls, dataset: Dataset) -> "TrainingData":
         counts = np.bincount(dataset.labels, minlength=len(dataset.schema.classes))
+        known = ([float(str(x)) for x in np.unique(c[~np.isnan(c)])] for c in dataset.variables.T)
         return cls(
             uri=dataset.uri,
             fingerprint=dataset.fingerprint,
@@ -51,6 +54,7 @@ class TrainingData(Frozen):
             groups=len(np.unique(dataset.groups)),
             fewest_views=int(np.diff(dataset.offsets).min()),
             most_views=int(np.diff(dataset.offsets).max()),
+            variable_ranges=tuple((own[0], own[-1]) if own else (None, None) for own in known),
         )
 
 

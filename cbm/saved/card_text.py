@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from cbmtune.cbm.interventions.effects import EXPLANATION, Effect
+from cbmtune.cbm.registry import INPUTS_ONLY
 from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.table_formats import to_markdown
 
@@ -14,6 +15,7 @@ def markdown(card: Card) -> str:
         "Score": _score(card),
         "Probabilities and labels": decision_text(card),
         "Concepts": _concepts(card),
+        **({"Clinical variables": _variables(card)} if card.meaning.variables else {}),
         "Configuration": [_table(("Setting", "Value"), card.config.settings().items())],
         "Limits": ["\n".join(f"- {limit}" for limit in _limits(card))],
     }
@@ -52,6 +54,8 @@ def decision_text(card: Card) -> Iterator[str]:
 def _purpose(card: Card) -> Iterator[str]:
     kind = card.config.kind
     source = "recorded concepts" if kind.oracle else "images"
+    if card.meaning.variables:
+        source = f"{source} and " * (card.config.model != INPUTS_ONLY) + "clinical variables"
     way = " It first predicts the concepts below, which you can correct." if kind.competes else ""
     yield f"From one subject's {source}, this model chooses one of these classes.{way}"
     names = list(card.meaning.classes)
@@ -104,6 +108,19 @@ def _concepts(card: Card) -> Iterator[str]:
         yield f"### What it has learnt\n\n{EXPLANATION}"
         header = "Concept", "Change", "Class", "Effect", "Standard deviation over folds"
         yield _table(header, map(_effect, card.effects))
+
+
+def _variables(card: Card) -> Iterator[str]:
+    yield (
+        "These must be given with each subject. A missing value, or a category that no training "
+        "subject had, counts as the training average. A number is held within its training range."
+    )
+    rows, slices = [], card.meaning.of_variables.slices
+    for variable, columns in zip(card.meaning.variables, slices, strict=True):
+        low, high = card.data.variable_ranges[columns.start]
+        numbers = "none recorded" if low is None else f"from {low:g} to {high:g}"
+        rows.append((variable.name, ", ".join(variable.values) or numbers))
+    yield _table(("Variable", "Values"), rows)
 
 
 def _effect(effect: Effect) -> list[str]:

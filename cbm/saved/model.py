@@ -147,17 +147,43 @@ class Model:
             values[columns] = concept.encode(text)
         return values
 
+    @property
+    def missing_variables(self) -> Array:
+        """[1, T] for a subject whose clinical variables are unknown. No concept depends on them."""
+        return np.full((1, len(self.card.meaning.of_variables.columns)), np.nan, np.float32)
+
     def identical_views(self, dataset: Dataset) -> Array:
         """[V] whether the model was trained on this very view. A blank one does not count."""
         return np.isin(short_hashes(dataset.view_hashes), self.seen) & ~blank_views(dataset)
 
-    def encode(self, pixels: Array, offsets: Array, mc_dropout: bool = False) -> Ensemble:
+    def encode(
+        self,
+        pixels: Array,
+        offsets: Array,
+        mc_dropout: bool = False,
+        variables: Array | None = None,
+    ) -> Ensemble:
         """`encode_subjects` for packed views."""
-        return self.encode_subjects((pixels[a:b] for a, b in pairwise(offsets)), mc_dropout)
+        subjects = (pixels[a:b] for a, b in pairwise(offsets))
+        return self.encode_subjects(subjects, mc_dropout, variables)
 
-    def encode_subjects(self, subjects: Iterable[Array], mc_dropout: bool = False) -> Ensemble:
-        """Run everything below the target heads on each subject's views [V, S, S, 3 or 4]."""
+    def encode_subjects(
+        self,
+        subjects: Iterable[Array],
+        mc_dropout: bool = False,
+        variables: Iterable[Array] | None = None,
+    ) -> Ensemble:
+        """Run everything below the target heads on each subject's views [V, S, S, 3 or 4].
+
+        A model with clinical variables needs each subject's `variables` [T] too.
+        """
         feeds, card = self._frozen(iter(subjects)), self.card
+        if variables is not None and card.meaning.variables:
+            rows = iter(variables)
+            feeds = (
+                feed.with_variables(np.array([next(rows) for _ in feed.counts], np.float32))
+                for feed in feeds
+            )
         answers = [[member.answer(feed, mc_dropout) for member in self.members] for feed in feeds]
         bottlenecks = []
         for member, scale, *own in zip(self.members, card.scales, *answers, strict=True):

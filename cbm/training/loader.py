@@ -17,7 +17,7 @@ _RESIDENT_SHARE = 0.1
 _USUAL_VIEWS = 16
 """Subjects with up to this many views, or up to twice the median, are padded together."""
 
-RunHeads = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Outputs]
+RunHeads = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None], Outputs]
 
 
 def mean_of_views(rows: Array, offsets: Array) -> Array:
@@ -49,6 +49,8 @@ class Views:
     buckets: tuple[Bucket, ...]
     order: Tensor | None
     """[M, B] each subject's place in the buckets side by side. None with a single bucket."""
+    variables: Tensor | None = None
+    """[M, B, T] the subjects' clinical variables."""
 
     def through(
         self,
@@ -62,13 +64,13 @@ class Views:
             vectors = vectors.index_select(0, self.places)
         if self.order is None:
             present = self.buckets[0].present
-            return heads(vectors.view(*present.shape, -1), present, dropout, known)
+            return heads(vectors.view(*present.shape, -1), present, dropout, known, self.variables)
         parts = vectors.split([bucket.present.numel() for bucket in self.buckets])
         outs = [
             heads(
                 part.view(*bucket.present.shape, -1),
                 bucket.present,
-                *(_take(each, bucket.slots) for each in (dropout, known)),
+                *(_take(each, bucket.slots) for each in (dropout, known, self.variables)),
             )
             for part, bucket in zip(parts, self.buckets, strict=True)
         ]
@@ -98,6 +100,7 @@ class FeatureLoader:
         self.rows, self.offsets, self.device, self.draws = np.asarray(rows), offsets, device, draws
         self.counts = np.diff(offsets)
         self.usual = max(_USUAL_VIEWS, 2 * int(np.median(self.counts)))
+        self.variables: Array | None = None
         self.resident = None
         if device.type == "cuda" and rows.nbytes < _RESIDENT_SHARE * memory_limit(device):
             self.resident = torch.tensor(self.rows, device=device)
@@ -106,6 +109,12 @@ class FeatureLoader:
         """With only each subject's first view, if that is all that the fusion reads."""
         own = copy.copy(self)
         own.counts = np.minimum(self.counts, 1) if fusion == "first" else self.counts
+        return own
+
+    def with_variables(self, variables: Array | None) -> "FeatureLoader":
+        """With each subject's clinical variables [N, T], which then come with its views."""
+        own = copy.copy(self)
+        own.variables = variables
         return own
 
     def moments(self, subjects: Array) -> tuple[Array, Array]:
@@ -139,7 +148,10 @@ class FeatureLoader:
             rows = send_rows(self.rows, wanted, self.device)
         else:
             rows = self.resident.index_select(0, send(wanted, self.device))
-        return Views(rows, positions, self._send(places), tuple(buckets), self._send(order))
+        variables = None if self.variables is None else self._send(self.variables[subjects])
+        return Views(
+            rows, positions, self._send(places), tuple(buckets), self._send(order), variables
+        )
 
     def _groups(self, counts: Array) -> tuple[list[tuple[Array | None, Array]], Array | None]:
         """Each bucket's slots and view counts, and `Views.order`. Lengths go up in fours."""

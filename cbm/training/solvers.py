@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -34,6 +35,12 @@ class Problem:
     balance: TrainStats
     similarities: Array | None
     """[N, K] from CLIP, for the label-free model."""
+    variables: Array
+    """[n, T] the training subjects' clinical variables, scaled."""
+
+    def target_inputs(self, concepts: Array) -> Array:
+        """What a target head reads of the training subjects, given their concepts [n, K]."""
+        return np.hstack([concepts, self.variables])
 
     @property
     def labels(self) -> Array:
@@ -86,22 +93,28 @@ def _concept_vectors(problem: Problem) -> _Affine:
 
 
 def _elastic_net(problem: Problem, concepts: Array) -> _Affine:
+    strength = 1 / (problem.member.config.sparsity * len(concepts))
+    model = LogisticRegression(C=strength, l1_ratio=0.99, solver="saga", tol=1e-3, random_state=0)
+    return _on_standardised(problem.target_inputs(concepts), partial(_logistic, problem, model))
+
+
+def _logistic(problem: Problem, model: LogisticRegression, x: Array) -> _Affine:
+    """The class logits of `model`, fitted to the training subjects' `x`."""
     labels, count = problem.labels, len(problem.dataset.schema.classes)
+    model.fit(x, labels, sample_weight=problem.balance.classes[labels])
+    weight, bias = model.coef_, model.intercept_
+    if len(bias) == 1:
+        weight, bias = np.vstack([-weight, weight]) / 2, np.hstack([-bias, bias]) / 2
+    fitted = _Affine(np.zeros((x.shape[1], count)), np.full(count, -30.0))
+    fitted.weight[:, model.classes_], fitted.bias[model.classes_] = weight.T, bias
+    return fitted
 
-    def fit(x: Array) -> _Affine:
-        strength = 1 / (problem.member.config.sparsity * len(x))
-        model = LogisticRegression(
-            C=strength, l1_ratio=0.99, solver="saga", tol=1e-3, random_state=0
-        )
-        model.fit(x, labels, sample_weight=problem.balance.classes[labels])
-        weight, bias = model.coef_, model.intercept_
-        if len(bias) == 1:
-            weight, bias = np.vstack([-weight, weight]) / 2, np.hstack([-bias, bias]) / 2
-        fitted = _Affine(np.zeros((x.shape[1], count)), np.full(count, -30.0))
-        fitted.weight[:, model.classes_], fitted.bias[model.classes_] = weight.T, bias
-        return fitted
 
-    return _on_standardised(concepts, fit)
+def _variables_alone(problem: Problem) -> Weights:
+    """Logistic regression on the clinical variables. The concepts get no weight."""
+    blank = np.zeros((len(problem.labels), len(problem.dataset.schema.columns)))
+    model = LogisticRegression(max_iter=1000)
+    return _logistic(problem, model, problem.target_inputs(blank)).named("upper.classes")
 
 
 def _minimise(x: Array, outputs: int, loss: Callable[[Tensor], Tensor], start: float) -> _Affine:
@@ -123,7 +136,7 @@ def _pcbm(problem: Problem, hybrid: bool = False) -> Weights:
     weights = lower.named("lower.concepts") | upper.named("upper.classes")
     if not hybrid:
         return weights
-    so_far = torch.tensor(upper(lower(problem.features)))
+    so_far = torch.tensor(upper(problem.target_inputs(lower(problem.features))))
     labels, classes = torch.tensor(problem.labels), torch.tensor(problem.balance.classes)
 
     def loss(residual: Tensor) -> Tensor:
@@ -183,6 +196,7 @@ SOLVERS: dict[str, Callable[[Problem], Weights]] = {
     "pcbm-h": lambda problem: _pcbm(problem, hybrid=True),
     "label-free": _label_free,
     "forest": _forest,
+    "variables": _variables_alone,
     "none": lambda _: {},
 }
 

@@ -52,6 +52,11 @@ class Stack:
         width = feed.rows.shape[1] if encoder is None else encoder.width
         self.plan = HeadSpec(config, dataset.schema, [m.seed for m in members], width)
         self.heads = Heads(self.plan, stage).to(feed.device)
+        self.scaler = None if self.heads.upper is None else self.heads.upper.scaler
+        if self.scaler is not None:
+            self.feed = feed = feed.with_variables(dataset.variables)
+            for index, member in enumerate(members):
+                self.scaler.fit(index, dataset.variables[member.subjects])
         shared = 0 if self.heads.lower is None else self.heads.lower.width
         self.patience, self.watched = (
             EarlyStopping(len(members), config.plateau, config.patience),
@@ -266,8 +271,13 @@ class _Solved(Stack):
         matches = (
             clip_similarity.similarities(self.dataset, self.clip, device) if self.clip else None
         )
+        variables = torch.tensor(self.dataset.variables, device=device)
         for index, member in enumerate(self.members):
-            problem = solvers.Problem(member, self.dataset, self.feed, self.balance(index), matches)
+            own = variables[member.subjects]
+            scaled = (own if self.scaler is None else self.scaler(own)[index]).cpu().numpy()
+            problem = solvers.Problem(
+                member, self.dataset, self.feed, self.balance(index), matches, scaled
+            )
             self.load(index, {name: torch.tensor(w) for name, w in solvers.solve(problem).items()})
         self.epoch += 1
         yield from ()

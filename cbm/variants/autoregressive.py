@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmtune.cbm.heads import HeadSpec, Lower, Outputs, TargetHead
+from cbmtune.cbm.heads import HeadSpec, Lower, Outputs, TargetHead, joined
 from cbmtune.cbm.layers import perceptron, stream
 
 _CODE, _SAMPLES = 50, 200
@@ -47,18 +47,20 @@ class ChainTarget(TargetHead):
         self.numbers = [False] * plan.concepts if flags is None else flags.tolist()
 
     def scores(self, values: Tensor, side: Tensor | None) -> Tensor:
-        return super().scores(values, None)
+        return super().scores(values, self.split(side)[1] if self.variables else None)
 
     def forward(self, out: Outputs, known: Tensor | None) -> Outputs:
-        assert out.side is not None
-        base, earlier = out.side + self.chain.bias, self.chain.weight.triu(1)
+        own, variables = self.split(out.side)
+        base, earlier = own + self.chain.bias, self.chain.weight.triu(1)
         if not self.training:
-            return self._sample(base, earlier, known)
+            return self._sample(base, earlier, known, variables)
         values = self.bottleneck(base, known).detach()
-        classes = self.scores(values, None).log_softmax(-1)
+        classes = self.scores(values, variables).log_softmax(-1)
         return replace(out, concepts=base.baddbmm(values, earlier), classes=classes)
 
-    def _sample(self, base: Tensor, earlier: Tensor, known: Tensor | None) -> Outputs:
+    def _sample(
+        self, base: Tensor, earlier: Tensor, known: Tensor | None, variables: Tensor | None
+    ) -> Outputs:
         """Likelihood weighting: average samples by how likely they make the known concepts."""
         members, subjects, count = base.shape
         known = torch.full_like(base, torch.nan) if known is None else known
@@ -74,10 +76,11 @@ class ChainTarget(TargetHead):
             if not is_number:
                 log_weights += torch.nn.functional.logsigmoid(logits * (2 * given - 1)).nan_to_num()
         weights = log_weights.softmax(-1)
-        each = self.scores(values.flatten(2).mT, None).softmax(-1).unflatten(1, (subjects, -1))
+        repeated = None if variables is None else variables.repeat_interleave(_SAMPLES, 1)
+        each = self.scores(values.flatten(2).mT, repeated).softmax(-1).unflatten(1, (subjects, -1))
         mean = (means * weights[:, None]).sum(-1).mT
         concepts = mean.logit(1e-7)
         if self.continuous is not None:
             concepts = torch.where(self.continuous, mean, concepts)
         classes = (each * weights[..., None]).sum(2).clamp(min=1e-30).log()
-        return Outputs(concepts, side=base - self.chain.bias, classes=classes)
+        return Outputs(concepts, side=joined(base - self.chain.bias, variables), classes=classes)

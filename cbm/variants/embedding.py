@@ -29,6 +29,6 @@ class MixtureTarget(TargetHead):
         super().__init__(plan, plan.concepts * _SIZE)
 
     def scores(self, values: Tensor, side: Tensor | None) -> Tensor:
-        assert side is not None
-        present, absent = side.unflatten(-1, (-1, 2, _SIZE)).unbind(-2)
-        return super().scores(absent.lerp(present, values[..., None]).flatten(2), None)
+        pairs, variables = self.split(side)
+        present, absent = pairs.unflatten(-1, (-1, 2, _SIZE)).unbind(-2)
+        return super().scores(absent.lerp(present, values[..., None]).flatten(2), variables)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cbmtune.cbm.heads import HeadSpec, Lower, Outputs, TargetHead
 
@@ -85,11 +85,16 @@ class ConceptPrior(Lower):
 
 
 class NoTarget(TargetHead):
-    """Passes on a black box's class log-probabilities."""
+    """Passes on a black box's class log-probabilities, plus a linear term in any variables."""
 
     def __init__(self, plan: HeadSpec) -> None:
         super().__init__(plan)
         del self.hidden, self.classes
+        if plan.variables:
+            self.weight = nn.Parameter(torch.zeros(len(plan.seeds), plan.variables, plan.classes))
 
     def forward(self, out: Outputs, known: Tensor | None) -> Outputs:
-        return replace(out, classes=out.side)
+        classes, variables = self.split(out.side)
+        if variables is not None:
+            classes = classes.baddbmm(variables, self.weight).log_softmax(-1)
+        return replace(out, classes=classes)

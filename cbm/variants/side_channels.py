@@ -22,8 +22,8 @@ class WithResidual(ConceptHead):
 
 class ResidualTarget(TargetHead):
     def scores(self, values: Tensor, side: Tensor | None) -> Tensor:
-        assert side is not None
-        return super().scores(values, None) + side
+        residual, variables = self.split(side)
+        return super().scores(values, variables) + residual
 
 
 def _network(plan: HeadSpec, name: str, sizes: tuple[int, ...], outputs: int) -> nn.Module:

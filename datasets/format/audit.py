@@ -44,6 +44,7 @@ class Audit(Frozen):
     classes: dict[str, int]
     views_per_subject: dict[int, int]
     concepts: tuple[ConceptCounts, ...]
+    variables: tuple[ConceptCounts, ...] = ()
     findings: tuple[Finding, ...]
     kept: dict[str, int] = Field(default_factory=dict)
     """How many different values each kept column has."""

@@ -27,6 +27,7 @@ class Index:
     shares_with_test: NDArray[np.bool_]
     concepts: NDArray[np.float32]  # [N, K], NaN where missing
     certainties: NDArray[np.float32]  # [N, K], or [N, 0] where there are none
+    variables: NDArray[np.float32]  # [N, T], NaN where missing
     kept: NDArray[np.str_]  # [N, columns of the table that were kept]
     view_counts: NDArray[np.int64]
     view_hashes: NDArray[np.str_]  # [V]
@@ -53,6 +54,7 @@ def encode_index(index: Index) -> bytes:
             "shares_with_test": pa.array(index.shares_with_test.astype(np.uint8)),
             "concepts": _matrix(index.concepts),
             "certainties": _matrix(index.certainties),
+            **({"variables": _matrix(index.variables)} if index.variables.size else {}),
             "view_hashes": _lists(_strings(index.view_hashes), index.view_counts),
             **{f"kept.{at}": _strings(column) for at, column in enumerate(index.kept.T)},
         }
@@ -63,6 +65,9 @@ def decode_index(content: bytes) -> Index:
     batch = pa.ipc.open_file(content).get_batch(0)
     hashes = batch["view_hashes"]
     kept = [batch[name].to_pylist() for name in batch.schema.names if name.startswith("kept.")]
+    variables = np.empty(0, np.float32)
+    if "variables" in batch.schema.names:
+        variables = _values(batch["variables"].values, np.float32)
     return Index(
         ids=np.array(batch["id"].to_pylist()),
         groups=np.array(batch["group"].to_pylist()),
@@ -71,6 +76,7 @@ def decode_index(content: bytes) -> Index:
         shares_with_test=_values(batch["shares_with_test"], np.bool_),
         concepts=_values(batch["concepts"].values, np.float32).reshape(len(batch), -1),
         certainties=_values(batch["certainties"].values, np.float32).reshape(len(batch), -1),
+        variables=variables.reshape(len(batch), -1),
         kept=np.array(kept, str).reshape(-1, len(batch)).T,
         view_counts=np.diff(_values(hashes.offsets, np.int64)),
         view_hashes=np.array(hashes.values.to_pylist()),

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _FEWEST_TO_JUDGE = 20
 def audit(cohort: Cohort, index: Index, splits: Sequence[str], duplicates: Duplicates) -> Audit:
     """Count and check a whole data set. `splits` names the split of each subject of `index`."""
     schema, development = cohort.schema, np.array([not is_sealed(split) for split in splits])
+    of_variables = replace(index, concepts=index.variables)
     findings = [
         *cohort.findings,
         *_shared_images(schema, index, duplicates),
@@ -43,6 +45,12 @@ def audit(cohort: Cohort, index: Index, splits: Sequence[str], duplicates: Dupli
             "Concepts that alone give the label away; leave out any that restates the diagnosis",
             _giveaways(schema, index.where(searched)),
         )
+        findings += finding(
+            "variable-gives-label-away",
+            "Clinical variables that alone give the label away; leave out any that is known only "
+            "after the diagnosis",
+            _giveaways(schema.of_variables, of_variables.where(searched)),
+        )
     return Audit(
         subjects=len(index.ids),
         views=len(index.view_hashes),
@@ -52,6 +60,7 @@ def audit(cohort: Cohort, index: Index, splits: Sequence[str], duplicates: Dupli
         classes=_tally(schema.classes, index.labels),
         views_per_subject=dict(sorted(Counter(index.view_counts.tolist()).items())),
         concepts=tuple(_counts(*each) for each in _readings(schema, index)),
+        variables=tuple(_counts(*each) for each in _readings(schema.of_variables, of_variables)),
         findings=tuple(findings),
         kept={n: len(set(c) - {""}) for n, c in zip(cohort.kept, index.kept.T, strict=True)},
         scales=dict(cohort.scales),

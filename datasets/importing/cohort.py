@@ -39,3 +39,4 @@ class Cohort:
     """For each column that formed groups, the pairs of subjects that share a value in it."""
     scales: Mapping[str, str] = field(default_factory=dict)
     """The intensity scales in words, for the audit."""
+    variables: NDArray[np.float32] | None = None  # [N, T]

@@ -29,6 +29,7 @@ def build_index(cohort: Cohort, stored: Sequence[Stored], duplicates: Duplicates
     firsts = connected(len(subjects), given, duplicates.pairs)
     sealed = np.array([is_sealed(subject.split) for subject in subjects])
     certainties = cohort.concepts[:, :0] if cohort.certainties is None else cohort.certainties
+    variables = cohort.concepts[:, :0] if cohort.variables is None else cohort.variables
     kept = np.array(list(cohort.kept.values()), str).reshape(-1, len(cohort.subjects)).T
     return Index(
         ids=np.array([subject.id for subject in subjects]),
@@ -38,6 +39,7 @@ def build_index(cohort: Cohort, stored: Sequence[Stored], duplicates: Duplicates
         shares_with_test=np.isin(firsts, firsts[sealed]) & ~sealed,
         concepts=cohort.concepts[positions],
         certainties=certainties[positions],
+        variables=variables[positions],
         kept=kept[positions],
         view_counts=np.bincount(duplicates.subjects),
         view_hashes=np.array([view for each in stored for view in each.digests.source_hashes]),

@@ -114,7 +114,8 @@ class _Writer:
         # The pixels' hashes cover the intensity scale. Leaving it out here keeps the fingerprint
         # that release 0.1.0 gave to the same pixels, and so keeps that release's runs valid.
         steps = preparation.model_dump_json(exclude={"window", "decoder", "scales"})
-        meaning = digest(cohort.schema.model_dump_json().casefold(), steps)
+        unused = None if cohort.schema.variables else {"variables"}
+        meaning = digest(cohort.schema.model_dump_json(exclude=unused).casefold(), steps)
         splits = [
             self._write_split(
                 name,

@@ -40,12 +40,13 @@ def _counts(audit: Audit, uri: str, everything: bool) -> Iterator[str]:
     yield from (f"  scale     {kind}: {scale}" for kind, scale in audit.scales.items())
     if audit.kept:
         yield "  kept      " + ", ".join(f"{n} ({c:,} values)" for n, c in audit.kept.items())
-    yield f"  concepts  {len(audit.concepts):,}"
-    shown = audit.concepts if everything else audit.concepts[:_MOST_CONCEPTS]
-    width = max(len(concept.name) for concept in shown)
-    yield from (f"    {concept.name:{width}}  {values(concept)}" for concept in shown)
-    if len(shown) < len(audit.concepts):
-        yield f"    and {len(audit.concepts) - len(shown):,} more"
+    for title, columns in (("concepts", audit.concepts), ("inputs", audit.variables)):
+        if shown := columns if everything else columns[:_MOST_CONCEPTS]:
+            yield f"  {title:10}{len(columns):,}"
+            width = max(len(concept.name) for concept in shown)
+            yield from (f"    {concept.name:{width}}  {values(concept)}" for concept in shown)
+        if len(shown) < len(columns):
+            yield f"    and {len(columns) - len(shown):,} more"
 
 
 def _findings(audit: Audit, uri: str, everything: bool) -> Iterator[str]:

@@ -36,6 +36,23 @@ def measured_digits(digits):
 
 
 @pytest.fixture(scope="session")
+def clinical_digits(digits):
+    """The built-in data with labels that follow an age in days, beside a site that says nothing."""
+    random = np.random.default_rng(0)
+    age = random.uniform(7000, 30000, len(digits))
+    variables = np.column_stack([age, np.eye(4)[random.integers(3, size=len(digits))]])
+    variables[::19, 0] = variables[5::23, 1:] = np.nan
+    named = Concept(name="age", kind="continuous")
+    site = Concept(name="site", kind="categorical", values=tuple("ABCD"))
+    return replace(
+        digits,
+        schema=digits.schema.model_copy(update={"variables": (named, site)}),
+        labels=(age + random.normal(0, 2000, len(digits)) > 18000).astype(int),
+        variables=variables.astype(np.float32),
+    )
+
+
+@pytest.fixture(scope="session")
 def lopsided_digits(digits):
     """The built-in data with two views to a subject, except for two with 70 and one with 20."""
     counts = np.full(len(digits), 2)

@@ -11,14 +11,14 @@ import torch
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import METRICS
 from cbmtune.cbm.interventions.explanations import contributions, effects, expected_shifts
-from cbmtune.cbm.registry import MODELS
+from cbmtune.cbm.registry import INPUTS_ONLY, MODELS
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cbm.saved.refit import refit
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.uris import open_store
 
 VARIANTS = [
-    *({"model": name} for name in MODELS),
+    *({"model": name} for name in MODELS if name != INPUTS_ONLY),
     {"model": "mvcbm", "training": "sequential", "fusion": "attention"},
     {"model": "mvcbm", "fusion": "lstm", "gamma": 0.1, "plateau": 3, "patience": 5},
     {"model": "mvcbm", "bottleneck": "hard", "finetune": "last", "encoders": "per-view"},

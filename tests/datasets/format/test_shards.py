@@ -33,6 +33,7 @@ def indexes(draw):
         shares_with_test=draw(arrays(np.bool_, subjects)),
         concepts=draw(arrays(np.float32, (subjects, width))),
         certainties=draw(arrays(np.float32, (subjects, draw(st.sampled_from([0, width]))))),
+        variables=draw(arrays(np.float32, (subjects, draw(st.integers(0, 2))))),
         kept=texts(2 * subjects).reshape(subjects, 2),
         view_counts=counts,
         view_hashes=texts(int(counts.sum())),

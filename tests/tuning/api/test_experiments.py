@@ -24,7 +24,7 @@ QUICK = {
 
 
 def test_every_model_is_searched_and_no_reference_wins(local, make_data):
-    names = [name for name in MODELS if name != "label-free"]
+    names = [name for name in MODELS if name not in ("label-free", "inputs-only")]
     space = {"model": names, "training": "joint", "concept_epochs": 2}
     found = local(space, data=make_data(), trials=len(names) + 4, prune=True, interventions=True)
     assert found.summary.counts["failed"] == 0
