@@ -39,6 +39,7 @@ class ImportOptions(TypedDict, total=False):
     label: str
     classes: Sequence[str] | Mapping[str, Sequence[str]]
     concepts: Sequence[str]
+    inputs: Sequence[str]
     keep: Sequence[str]
     columns: Mapping[str, Mapping[str, Any]]
     missing: Sequence[str]

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from pydantic import Field
+
 from cbmtune.cbm.export.network import view_slots
 from cbmtune.cbm.saved.card import Card
 from cbmtune.datasets.images.preparation import PATCH_CANVAS, PATCH_SIDE
@@ -29,6 +31,9 @@ class Export(Frozen):
     calibrated: bool
     concepts: tuple[Concept, ...]
     columns: tuple[str, ...]
+    variables: tuple[Concept, ...] = ()
+    variable_columns: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
+    """The clinical variables' columns in order, each with its range in the training data."""
     most_views: int | None
     """The most that the graph takes, if it has a limit."""
     steps: list[str]
@@ -44,12 +49,20 @@ def describe(card: Card, agreement: Agreement) -> Export:
     config, schema, data = card.config, card.meaning, card.data
     size, columns = config.size, len(schema.columns)
     unused = "" if config.kind.has_concepts else " This model has no concepts, so ignore it."
+    variables = dict(zip(schema.of_variables.columns, data.variable_ranges, strict=True))
+    clinical = (
+        f"float32 [{len(variables)}], by `variable_columns`: a number in its own unit, 1 for the "
+        "second of two values and 0 for the first, or 1 in a category's column and 0 in its "
+        "others. For a missing or unlisted value, give NaN in all its columns. The graph holds a "
+        "number within its training range and refuses none, so check units yourself."
+    )
     return Export(
         inputs={
             "pixels": f"uint8 [views, {size}, {size}, {3 + config.silhouette}]: one subject's "
             f"views in order. Training subjects had {data.fewest_views} to {data.most_views}.",
             "corrections": f"float32 [{columns}], by `columns`: NaN to use the prediction, else 0 "
             "or 1, or a continuous concept's value. Set all columns of a concept or none.",
+            **({"variables": clinical} if variables else {}),
         },
         outputs={
             "probabilities": f"float32 [{len(schema.classes)}], by `classes`.",
@@ -61,6 +74,8 @@ def describe(card: Card, agreement: Agreement) -> Export:
         calibrated=bool(card.decision.calibration),
         concepts=schema.concepts,
         columns=schema.columns,
+        variables=schema.variables,
+        variable_columns=variables,
         most_views=view_slots(card),
         steps=list(_steps(card)),
         preparation=card.preparation,

@@ -24,11 +24,11 @@ except ImportError:
     raise UserError("export needs an extra: pip install '.[onnx]'") from None
 
 OPSET = 18
-INPUTS, OUTPUTS = ["pixels", "corrections"], ["probabilities", "concepts"]
+INPUTS, OUTPUTS = ["pixels", "corrections", "variables"], ["probabilities", "concepts"]
 _MOST_BYTES = 2**31
 
-Case = tuple[Array, Array]
-"""One subject's pixels and corrections."""
+Case = tuple[Array, Array, Array]
+"""One subject's pixels, corrections and clinical variables. A graph may lack the last."""
 
 
 def in_float32(model: Model) -> Model:
@@ -49,20 +49,23 @@ def to_onnx(model: Model) -> bytes:
         raise _refusal("its radiomic features are computed by scikit-image, and not by a network")
     config, views = card.config, min(2, view_slots(card) or 2)
     pixels = torch.zeros(views, config.size, config.size, 3 + config.silhouette, dtype=torch.uint8)
+    widths = len(card.meaning.columns), len(card.meaning.of_variables.columns)
+    others = [torch.zeros(width) for width in widths if width]
+    fixed = [None] * len(others)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             # Exported apart, since torch.onnx would fall back on a fixed number of views.
             program = torch.export.export(
                 network,
-                (pixels, torch.zeros(len(card.meaning.columns))),
-                dynamic_shapes=({0: torch.export.Dim.DYNAMIC} if views > 1 else None, None),
+                (pixels, *others),
+                dynamic_shapes=({0: torch.export.Dim.DYNAMIC} if views > 1 else None, *fixed),
             )
             graph = torch.onnx.export(
                 program,
-                input_names=INPUTS,
+                input_names=INPUTS[: 1 + len(others)],
                 output_names=OUTPUTS,
-                dynamic_shapes=({0: "views"} if views > 1 else None, None),
+                dynamic_shapes=({0: "views"} if views > 1 else None, *fixed),
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -83,7 +86,7 @@ def graph_answers(graph: bytes, cases: Sequence[Case]) -> Array:
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     try:
         session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        feeds = (dict(zip(INPUTS, case, strict=True)) for case in cases)
+        feeds = ({n: x for n, x in zip(INPUTS, case, strict=True) if x.size} for case in cases)
         return np.stack([session.run(OUTPUTS, feed)[0] for feed in feeds])
     except Exception as error:  # Its errors share no narrower class.
         raise _refusal(f"ONNX Runtime cannot run it ({_first_line(error)})") from error
@@ -91,7 +94,8 @@ def graph_answers(graph: bytes, cases: Sequence[Case]) -> Array:
 
 def model_answers(model: Model, cases: Sequence[Case]) -> Array:
     """[n, C] the probabilities that `predict` gives."""
-    return np.concatenate([model.encode_subjects([v]).predict(known).classes for v, known in cases])
+    each = (model.encode_subjects([v], variables=[own]).predict(known) for v, known, own in cases)
+    return np.concatenate([prediction.classes for prediction in each])
 
 
 def _refusal(cause: str) -> UserError:

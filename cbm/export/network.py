@@ -26,8 +26,12 @@ class Network(nn.Module):
         self.card, self.members = model.card, model.members
         self.parts = nn.ModuleList(part for m in model.members for part in (m.encoder, m.heads))
 
-    def forward(self, pixels: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:
-        """From views [V, S, S, 3 or 4] and known concepts [K], to classes [C] and concepts [K]."""
+    def forward(
+        self, pixels: Tensor, corrections: Tensor, variables: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Classes [C] and concepts [K], from views [V, S, S, 3 or 4], known concepts [K] and any
+        clinical variables [T]."""
+        given = None if variables is None else variables[None, None]
         card, known = self.card, corrections[None, None]
         pixels = pixels[:1] if card.config.fusion == "first" else pixels
         rows = self.members[0].encoder.each[0].frozen(pixels)
@@ -38,8 +42,8 @@ class Network(nn.Module):
         present, classes, concepts = (places < pixels.shape[0])[None, None], [], []
         for member, scale in zip(self.members, card.scales, strict=True):
             vectors = member.encoder(rows, np.arange(slots or 1))[None, None]
-            out = member.heads(vectors, present, None, scale.inputs(known, card.meaning))
+            out = member.heads(vectors, present, None, scale.inputs(known, card.meaning), given)
             classes.append(out.classes.softmax(-1))
             concepts.append(scale.values(out.concepts, known, card.meaning))
-        answer = calibrated_mean(torch.stack(classes), card.decision)
+        answer = calibrated_mean(torch.stack(classes), card.calibrator)
         return answer[0, 0], torch.stack(concepts).mean(0)[0, 0]

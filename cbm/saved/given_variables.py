@@ -17,7 +17,7 @@ from cbmtune.datasets.importing.numerals import read_numbers
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.schema import Concept
 from cbmtune.datasets.spreadsheet.tables import Table
-from cbmtune.datasets.words import missing_markers, normalise, some
+from cbmtune.datasets.words import NO, YES, missing_markers, normalise, some
 
 Typed = Mapping[str, str | float | None]
 """Values by the variable's name. None, NaN and a blank mean that it is not known."""
@@ -44,18 +44,21 @@ class _Variable:
     ranges: Array
     """[columns, 2] the lowest and highest value in training, or NaN if there was none."""
 
-    def read(self, given: str | float | None) -> Reading:
+    def read(self, given: str | float | None, strict: bool = True) -> Reading:
+        """With `strict`, a number far outside the training range is refused."""
         name, text = self.meaning.name, "" if given is None else str(given).strip()
         word = normalise(text)
         known = [normalise(value) for value in self.meaning.values]
         if not word or word in missing_markers([word, *known]) - set(known):
             return Reading(None)
         if self.meaning.kind == "continuous":
-            return self._number(self.meaning.encode(text)[0])
-        seen = [value for value in self.meaning.values if self._seen(value)]
-        if self._seen(text):
-            return Reading(next(v for v in seen if self.columns(v) == self.columns(text)))
-        others = f" They had {some(seen)}." if seen else ""
+            return self._number(self.meaning.encode(text)[0], strict)
+        if known == ["no", "yes"] and word in YES | NO:
+            word = known[word in YES]
+        seen = {normalise(value): value for value in self.meaning.values if self._seen(value)}
+        if word in seen:
+            return Reading(seen[word])
+        others = f" They had {some(list(seen.values()))}." if seen else ""
         return Reading(
             None, f"No training subject had {name} '{text}', so it counts as missing.{others}"
         )
@@ -63,20 +66,17 @@ class _Variable:
     def columns(self, value: str | float | None) -> list[float]:
         return [np.nan] * len(self.ranges) if value is None else self.meaning.encode(str(value))
 
-    def _seen(self, text: str) -> bool:
-        try:
-            columns = self.columns(text)
-        except UserError:
-            return False
+    def _seen(self, value: str) -> bool:
+        columns = self.columns(value)
         return bool((np.clip(columns, *self.ranges.T) == columns).all())
 
-    def _number(self, number: float) -> Reading:
+    def _number(self, number: float, strict: bool) -> Reading:
         name, (low, high) = self.meaning.name, self.ranges[0].tolist()
         if not low < high:
             return Reading(None, f"{name} did not vary in training, so the model ignores it.")
         held = min(max(number, low), high)
         outside = f"{name} is {number:g}, and ran from {low:g} to {high:g} in training"
-        if abs(number - held) > _MARGIN * (high - low):
+        if strict and abs(number - held) > _MARGIN * (high - low):
             raise UserError(
                 f"{outside}. Check its unit. If it is right, give {held:g}, which is as far as "
                 "the model goes. If it is not known, leave it blank."
@@ -121,10 +121,10 @@ def variable_columns(card: Card, readings: Mapping[str, Reading]) -> Array:
 
 def stored_readings(card: Card, columns: Array) -> dict[str, Reading]:
     """The readings of a subject's row [T] of a data set that is in the model's terms."""
-    slices = card.meaning.of_variables.slices
+    pairs = zip(_variables(card).items(), card.meaning.of_variables.slices, strict=True)
     return {
-        own.name: Reading(_values(own, columns[None, at])[0])
-        for own, at in zip(card.meaning.variables, slices, strict=True)
+        name: own.read(_values(own.meaning, columns[None, at])[0], strict=False)
+        for (name, own), at in pairs
     }
 
 
@@ -156,7 +156,13 @@ def align_variables(dataset: Dataset, card: Card, names: Names) -> tuple[Dataset
         values = [new.get(normalise(str(v)), v) for v in _values(other, dataset.variables[:, at])]
         counts = Counter(values)
         readings = _read_all(variable, counts, dataset.uri)
-        columns = {value: variable.columns(own.value) for value, own in readings.items()}
+        # A number stays as it is, for the model to hold within its range.
+        columns = {
+            value: [value]
+            if isinstance(value, float) and isinstance(own.value, float)
+            else variable.columns(own.value)
+            for value, own in readings.items()
+        }
         blocks.append(np.array([columns[value] for value in values], np.float32))
         notes += _notes(name, counts, readings)
     schema = dataset.schema.model_copy(update={"variables": card.meaning.variables})
@@ -175,14 +181,18 @@ def _values(variable: Concept, columns: Array) -> list[str | float | None]:
 def _read_all(
     variable: _Variable, counts: Counter[str | float | None], uri: str
 ) -> dict[str | float | None, Reading]:
-    """A few far numbers are passed on, and held in range as in the sweep's validation folds."""
+    """A few far numbers are allowed, as they are in a sweep's validation folds."""
     readings, refused = {}, []
     for value, count in counts.items():
         try:
             readings[value] = variable.read(value)
         except UserError as error:
             refused += [str(error)] * count
-            readings[value] = Reading(value if isinstance(value, float) else None, str(error))
+            readings[value] = (
+                variable.read(value, False)
+                if isinstance(value, float)
+                else Reading(None, str(error))
+            )
     if len(refused) > _MOST_REFUSED * (counts.total() - counts[None]):
         raise UserError(
             f"{len(refused):,} subjects of {uri} have a value that does not suit the model. "

@@ -51,14 +51,14 @@ def check_columns(table: Table, recipe: Recipe) -> None:
 
 
 def _check_rule(name: str, table: Table, recipe: Recipe) -> None:
-    """Refuse a rule that does nothing on this column. Only concepts take every kind."""
+    """Refuse a rule that does nothing on this column. Concepts and inputs take every kind."""
 
     def among(*names: str | None) -> bool:
         return normalise(name) in map(normalise, filter(None, names))
 
     # A public data set brings rules for concepts that the user may have left out.
     is_spare = recipe.public and among(*table.columns) and not among(*recipe.wanted)
-    if among(*recipe.concepts) or is_spare:
+    if among(*recipe.concepts, *recipe.inputs) or is_spare:
         return
     if not among(*recipe.wanted, *table.columns):
         advice = nearest(name, recipe.wanted)

@@ -80,6 +80,7 @@ class Recipe(Steps):
     label: Text = ""
     classes: dict[Text, Texts] = Field(default_factory=dict)
     concepts: Texts = ()
+    inputs: Texts = ()
     keep: Texts = ()
     columns: dict[Text, Column] = Field(default_factory=dict)
     missing: Texts = ()
@@ -116,7 +117,7 @@ class Recipe(Steps):
     def wanted(self) -> list[str]:
         """The columns that a table must have."""
         named = [self.id, self.group, self.label, self.fold, self.split, *self.concepts, *self.keep]
-        named.append(self.list_column)
+        named += [*self.inputs, self.list_column]
         for pattern in filter(None, (*self.images, self.mask)):
             named += Pattern.parse(pattern).columns
         return list(dict.fromkeys(filter(None, named)))

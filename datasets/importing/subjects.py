@@ -28,6 +28,7 @@ from cbmtune.datasets.importing.patterns import Pattern
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.importing.split_lists import with_listed_splits
 from cbmtune.datasets.importing.splits import given_folds, given_splits, required
+from cbmtune.datasets.importing.variables import encode_variables
 from cbmtune.datasets.schema import Schema
 from cbmtune.datasets.spreadsheet.patient_columns import may_name_patients
 from cbmtune.datasets.spreadsheet.tables import Table
@@ -56,7 +57,8 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
     encoded = [
         encode_column(Cells.read(table, name, recipe, members), recipe) for name in recipe.concepts
     ]
-    findings += _oddities(labels, encoded) + _unused_maps(table, recipe)
+    inputs = encode_variables(table, recipe, members)
+    findings += _oddities(labels, encoded + inputs) + _unused_maps(table, recipe)
 
     splits = _splits(table, recipe, members)
     groups, folds = list(sources), [-1] * len(members)
@@ -69,14 +71,16 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
         for at, (name, own) in enumerate(sources.items())
     ]
     concepts = tuple(concept for column in encoded for concept in column.concepts)
+    variables = tuple(variable for column in inputs for variable in column.concepts)
     cohort = Cohort(
-        Schema(classes=classes.names, concepts=concepts),
+        Schema(classes=classes.names, concepts=concepts, variables=variables),
         subjects,
         np.hstack([column.values for column in encoded]),
         _certainties(table, recipe, members),
         findings,
         kept_columns(table, recipe, members),
         {recipe.group: tied_pairs([group] for group in groups)} if recipe.group else {},
+        variables=np.hstack([column.values for column in inputs]) if inputs else None,
     )
     return join_patients(cohort, _patient_columns(table, recipe, members))
 
@@ -192,7 +196,7 @@ def _patient_columns(table: Table, recipe: Recipe, members: Members) -> dict[str
             advice = nearest(name, filter(may_name_patients, [*table.columns, HEADER_PATIENT]))
             raise UserError(f"--not-patient has no effect: '{name}' groups nobody. {advice}")
     roles = [recipe.id, recipe.group, recipe.label, recipe.fold, recipe.split, *recipe.concepts]
-    others = set(map(normalise, filter(None, [*roles, *recipe.not_patient])))
+    others = set(map(normalise, filter(None, [*roles, *recipe.inputs, *recipe.not_patient])))
     names = {normalise(name): name for name in filter(may_name_patients, table.columns)}
     columns: dict[str, Names] = {}
     for name in (names[key] for key in sorted(names.keys() - others)):
@@ -220,7 +224,7 @@ def _oddities(labels: Cells, encoded: Sequence[Encoded]) -> list[Finding]:
         ),
         *finding(
             "doubtful-concepts",
-            "Concepts that may not have been read as you meant",
+            "Columns that may not have been read as you meant",
             (each for column in encoded for each in column.doubts),
         ),
     ]

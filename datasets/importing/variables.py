@@ -12,9 +12,13 @@ from cbmtune.datasets.words import normalise
 
 
 def encode_variables(table: Table, recipe: Recipe, members: Members) -> list[Encoded]:
-    """Columns are read as concepts are, but `--blank` is about findings and leaves them alone."""
+    """Columns are read as concepts are, but `--blank` is for findings and `--bins` for `--keep`."""
     _check(recipe)
-    own = recipe.model_copy(update={"blank": "missing"})
+    rules = {
+        name: rule.model_copy(update={"bins": (), "kind": "continuous"}) if rule.bins else rule
+        for name, rule in recipe.columns.items()
+    }
+    own = recipe.model_copy(update={"blank": "missing", "columns": rules})
     return [_encode(Cells.read(table, name, own, members), own) for name in recipe.inputs]
 
 
@@ -41,7 +45,8 @@ def _check(recipe: Recipe) -> None:
         if role := taken.get(normalise(name)):
             raise UserError(f"{name} is {role} already. Leave it out of --inputs.")
         taken[normalise(name)] = "an input"
-        if recipe.column(name).bins or recipe.column(name).separators:
+        rule, is_kept = recipe.column(name), normalise(name) in map(normalise, recipe.keep)
+        if rule.separators or (rule.bins and not is_kept):
             raise UserError(
                 f"{name} is an input, which new subjects give as one plain value. Leave out its "
                 "--bins or --multi."

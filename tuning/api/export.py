@@ -64,7 +64,9 @@ def _cases(card: Card) -> tuple[str, list[Case]]:
     for number, views in enumerate(subjects):
         known = random.integers(2, size=len(card.meaning.columns)) + card.scales[0].centre
         known[random.random(len(known)) >= number % 2 / 2] = np.nan
-        cases.append((views[: view_slots(card)], known.astype(np.float32)))
+        low, high = np.array(card.data.variable_ranges, np.float32).reshape(-1, 2).T
+        variables = low + (high - low) * random.choice([0, 0.3, 1, np.nan], len(low))
+        cases.append((views[: view_slots(card)], known.astype("f4"), variables.astype("f4")))
     return f"{len(cases)} {what}", cases
 
 

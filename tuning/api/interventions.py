@@ -62,7 +62,8 @@ def interventions(
     dataset = own.dataset
     require_concepts(dataset, own.unmatched)
     subjects = subject_pixels(model, dataset)
-    folds = [(model.encode_subjects(subjects, mc_dropout=True), np.arange(len(dataset)))]
+    ensemble = model.encode_subjects(subjects, mc_dropout=True, variables=dataset.variables)
+    folds = [(ensemble, np.arange(len(dataset)))]
     return ModelCurves(
         **vars(curves_of(dataset, folds, metric, error, mix)),
         split=dataset.split,

@@ -10,8 +10,9 @@ from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.interventions.bottleneck import Ensemble
 from cbmtune.cbm.interventions.explanations import contributions, expected_shifts
 from cbmtune.cbm.maps.drawing import maps_folder, original_pictures, write_maps
-from cbmtune.cbm.saved import inputs
 from cbmtune.cbm.saved.card import Card
+from cbmtune.cbm.saved.given_variables import Reading, Typed, read_variables, variable_columns
+from cbmtune.cbm.saved.inputs import from_files, one_subject
 from cbmtune.cbm.saved.model import Model
 from cbmtune.datasets.images.frames import File
 from cbmtune.datasets.schema import Concept
@@ -38,13 +39,15 @@ class Answer:
     explained: str | None = None
     """The class that the contributions argue for: the positive one of two, or else the label."""
     baseline: float | None = None
-    """The calibrated log-odds of that class with the training subjects' average concepts."""
+    """The calibrated log-odds of that class with the training subjects' average values."""
     contributions: dict[str, float] = field(default_factory=dict)
-    """What each concept adds to `baseline`. The total is the log-odds of the answer."""
+    """What each concept and input adds to `baseline`. The total is the log-odds of the answer."""
     check_first: str | None = None
     """Of the concepts that are not set, the one expected to move the answer most if checked."""
     before: "Answer | None" = None
     """Where concepts were set, the answer without that."""
+    inputs: dict[str, Reading] = field(default_factory=dict)
+    """The clinical variables, as the model read them."""
 
 
 def predict(
@@ -54,31 +57,38 @@ def predict(
     masks: Sequence[str | Path] = (),
     trust: bool = False,
     *,
+    inputs: Typed | None = None,
     maps: str | Path | None = None,
 ) -> Answer:
     """Predict for one subject from its raw views, with any concepts set to known values.
 
+    `inputs` gives each of the model's clinical variables, or None for one that is not known.
     `maps` is a folder in which to draw where each concept was seen.
     """
     model = Model.open(model, trust)
     card, known = model.card, model.corrections(corrections or {})
+    readings = read_variables(card, inputs or {})
     paths = [images] if isinstance(images, str | Path) else images
-    sources = inputs.one_subject(card, *([File(Path(p)) for p in own] for own in (paths, masks)))
-    pixels = inputs.from_files(card, sources)
-    ensemble = model.encode_subjects([pixels])
+    sources = one_subject(card, *([File(Path(p)) for p in own] for own in (paths, masks)))
+    pixels = from_files(card, sources)
+    ensemble = model.encode_subjects([pixels], variables=[variable_columns(card, readings)])
     if maps is not None:
         write_maps(model, pixels, original_pictures(card, sources), maps_folder(card, maps))
-    before = answer_for(card, ensemble, model.corrections({})) if corrections else None
-    return replace(answer_for(card, ensemble, known), before=before)
+    before = answer_for(card, ensemble, model.corrections({}), readings) if corrections else None
+    return replace(answer_for(card, ensemble, known, readings), before=before)
 
 
-def answer_for(card: Card, ensemble: Ensemble, known: Array) -> Answer:
+def answer_for(card: Card, ensemble: Ensemble, known: Array, inputs: dict[str, Reading]) -> Answer:
     """The answer for the one subject of `ensemble`, with the concepts in `known` [K] set."""
     prediction, schema, decision = ensemble.predict(known), card.meaning, card.decision
     label = int(decision.labels(prediction.classes)[0])
     probabilities = dict(zip(schema.classes, prediction.classes[0].tolist(), strict=True))
     answer = Answer(
-        schema.classes[label], probabilities, bool(decision.calibration), decision.threshold
+        schema.classes[label],
+        probabilities,
+        bool(decision.calibration),
+        decision.threshold,
+        inputs=inputs,
     )
     if not card.config.kind.has_concepts:
         return answer
@@ -97,7 +107,7 @@ def answer_for(card: Card, ensemble: Ensemble, known: Array) -> Answer:
         concepts=concepts,
         explained=schema.classes[explained],
         baseline=baseline,
-        contributions=dict(zip(concepts, shares.tolist(), strict=True)),
+        contributions=dict(zip([*concepts, *inputs], shares.tolist(), strict=True)),
         check_first=max(unset, key=shifts.__getitem__, default=None),
     )
 

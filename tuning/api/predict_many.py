@@ -9,13 +9,15 @@ import numpy as np
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Prediction
 from cbmtune.cbm.maps import drawing
-from cbmtune.cbm.saved import inputs
+from cbmtune.cbm.saved import given_variables
 from cbmtune.cbm.saved.alignment import match_classes
 from cbmtune.cbm.saved.card import Card
+from cbmtune.cbm.saved.given_variables import Reading, Typed
+from cbmtune.cbm.saved.inputs import check_dataset, from_files
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import open_dataset
-from cbmtune.datasets.importing.scans import Scan, find_scans
+from cbmtune.datasets.importing.scans import find_scans
 from cbmtune.datasets.threads import in_threads
 from cbmtune.datasets.words import printable
 from cbmtune.tuning.api import site_data
@@ -58,16 +60,18 @@ def predict_files(
     label: str | None = None,
     keep: Sequence[str] = (),
     sheet: str | None = None,
+    inputs: Typed | None = None,
     maps: str | Path | None = None,
 ) -> list[Row]:
     """A row for each scan in a folder, or for each subject of a table, with no import.
 
     `images` and `mask` are patterns, as on import. `id`, `label` and `keep` name a table's columns.
+    Clinical variables come from the table's columns, but for those that `inputs` sets for everyone.
     A subject that cannot be answered has None for its answers, and the cause as its `problem`.
     `maps` is a folder in which to draw where each concept was seen.
     """
-    loaded = Model.open(model, trust)
-    return list(file_rows(loaded, source, corrections, images, mask, id, label, keep, sheet, maps))
+    options = images, mask, id, label, keep, sheet, maps, inputs
+    return list(file_rows(Model.open(model, trust), source, corrections, *options))
 
 
 def data_rows(
@@ -81,7 +85,7 @@ def data_rows(
     card, known = model.card, model.corrections(corrections or {})
     folder = None if maps is None else drawing.maps_folder(card, maps)
     dataset, renamed = open_dataset(str(data), split), site_data.parse_names(names)
-    faults, schema = inputs.check_dataset(card, dataset), card.meaning
+    faults, schema = check_dataset(card, dataset), card.meaning
     dataset, notes = site_data.in_concepts_of(model, dataset, renamed)
     places = match_classes(dataset.schema.classes, schema.classes, renamed)
     pairs = list(zip(dataset.schema.classes, places, strict=True))
@@ -106,6 +110,7 @@ def data_rows(
             row[f"true_{concept.name}"] = (
                 None if np.isnan(truth[0]) else likeliest(concept, truth)[0]
             )
+        row |= _inputs(card, given_variables.stored_readings(card, dataset.variables[at]))
         yield _with_kept(row, {name: str(values[at]) for name, values in dataset.kept.items()})
 
 
@@ -120,6 +125,7 @@ def file_rows(
     keep: Sequence[str],
     sheet: str | None,
     maps: str | Path | None,
+    inputs: Typed | None,
 ) -> Iterator[Row]:
     card, known = model.card, model.corrections(corrections or {})
     if card.config.kind.oracle:
@@ -132,21 +138,33 @@ def file_rows(
             "--images '{case}.png' --mask '{case}_mask.png'."
         )
     patterns = [images] if isinstance(images, str) else images
-    columns = [*filter(None, [label]), *keep]
-    scans = find_scans(Path(source).expanduser(), patterns, mask, id, columns, sheet)
+    source, common = Path(source).expanduser(), given_variables.by_variable(card, inputs or {})
+    listed = [] if source.is_dir() else [v for v in card.meaning.variables if v.name not in common]
+    # What is wrong for everyone is told before any image is read.
+    given_variables.read_variables(card, common | {variable.name: None for variable in listed})
+    columns = dict.fromkeys([*filter(None, [label]), *keep, *(own.name for own in listed)])
+    scans = find_scans(source, patterns, mask, id, list(columns), sheet)
+    ids = [scan.id for scan in scans]
+    cells = {
+        own.name: given_variables.table_values(own, [scan.cells[own.name] for scan in scans], ids)
+        for own in listed
+    }
+    readings: dict[int, dict[str, Reading]] = {}
     if not patterns and card.data.most_views > max(1, card.preparation.patches):
         say("Each file is a subject of its own. To join views, use --images '{case}_*.png'.")
     problems: list[str] = []
     folder, folders = None if maps is None else drawing.maps_folder(card, maps), drawing.FileNames()
 
-    def load(scan: Scan) -> Array | str:
+    def load(at: int) -> Array | str:
         try:
-            return inputs.from_files(card, scan.sources)
+            typed = common | {name: values[at] for name, values in cells.items()}
+            readings[at] = given_variables.read_variables(card, typed)
+            return from_files(card, scans[at].sources)
         except UserError as error:
             return str(error)
 
     def readable() -> Iterator[Array]:
-        loaded = site_data.with_progress(in_threads(load, scans), len(scans))
+        loaded = site_data.with_progress(in_threads(load, range(len(scans))), len(scans))
         for scan, pixels in zip(scans, loaded, strict=True):
             problems.append(pixels if isinstance(pixels, str) else "")
             if not isinstance(pixels, str):
@@ -155,18 +173,32 @@ def file_rows(
                     drawing.write_maps(model, pixels, pictures, folder, f"{folders.add(scan.id)}/")
                 yield pixels
 
+    # A subject's variables are asked for only after its pixels, when its `problem` is known.
+    variables = (
+        given_variables.variable_columns(card, readings[at])
+        for at, problem in enumerate(problems)
+        if not problem
+    )
     subjects, parts = readable(), []
     for first in subjects:
         part = chain([first], islice(subjects, SUBJECTS_AT_ONCE - 1))
-        parts.append(model.encode_subjects(part).predict(known))
+        parts.append(model.encode_subjects(part, variables=variables).predict(known))
     if not parts:
         raise UserError(f"No subject of {source} can be answered. {problems[0]}")
+    notes = [own.note for each in readings.values() for own in each.values() if own.note]
+    if notes:
+        say(
+            printable(
+                f"{len(notes):,} value(s) were not read as given: see `input_notes`. {notes[0]}"
+            )
+        )
     answers = chain.from_iterable(_answers(card, part) for part in parts)
     blank = next(_answers(card, parts[0]))
-    for scan, problem in zip(scans, problems, strict=True):
+    for at, (scan, problem) in enumerate(zip(scans, problems, strict=True)):
         row = _row(_valid(scan.id), blank if problem else next(answers), _valid(problem))
         row["image"] = _valid("; ".join(str(own.image.path) for own in scan.sources))
         row |= {"label": scan.cells[label]} if label else {}
+        row |= _inputs(card, readings.get(at, {}))
         yield _with_kept(row, {name: scan.cells[name] for name in keep})
 
 
@@ -179,6 +211,13 @@ def _answers(card: Card, prediction: Prediction) -> Iterator[Row]:
         numbers = np.hstack([prediction.classes[at], prediction.concepts[at]], dtype=float)
         shown = zip(columns, numbers.round(6).tolist(), strict=False)
         yield {"prediction": schema.classes[label], **rule, **dict(shown)}
+
+
+def _inputs(card: Card, readings: Mapping[str, Reading]) -> Row:
+    own = {v.name: readings.get(v.name, Reading(None)) for v in card.meaning.variables}
+    notes = " ".join(reading.note for reading in own.values() if reading.note)
+    values: Row = {f"input_{name}": reading.value for name, reading in own.items()}
+    return values | {"input_notes": notes} if values else {}
 
 
 def _row(id: str, answer: Row, problem: str) -> Row:

@@ -12,6 +12,7 @@ from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Prediction
 from cbmtune.cbm.saved import inputs
 from cbmtune.cbm.saved.alignment import Names, align_concepts, match_classes
+from cbmtune.cbm.saved.given_variables import align_variables
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError
@@ -105,11 +106,13 @@ def parse_names(names: NameMaps | None) -> Names:
 
 
 def in_concepts_of(model: Model, dataset: Dataset, names: Names) -> tuple[Dataset, list[str]]:
+    """The data with the model's concepts and clinical variables, and notes on what differed."""
     card = model.card
     dataset, notes = align_concepts(dataset, card.meaning, card.scales[0].spread, names)
     if card.config.kind.oracle:
         require_concepts(dataset, notes)
-    return dataset, notes if card.config.kind.has_concepts else []
+    dataset, of_variables = align_variables(dataset, card, names)
+    return dataset, (notes if card.config.kind.has_concepts else []) + of_variables
 
 
 def require_concepts(dataset: Dataset, notes: list[str]) -> None:
@@ -168,7 +171,8 @@ def predictions(
     subjects = subject_pixels(model, dataset)
     classes, concepts = [], []
     for start in range(0, len(dataset), SUBJECTS_AT_ONCE):
-        ensemble, given = model.encode_subjects(islice(subjects, SUBJECTS_AT_ONCE)), known
+        pixels, given = islice(subjects, SUBJECTS_AT_ONCE), known
+        ensemble = model.encode_subjects(pixels, variables=dataset.variables[start:])
         if model.card.config.kind.oracle:
             truth = dataset.concepts[start : start + SUBJECTS_AT_ONCE]
             given = truth if known is None else np.where(np.isnan(known), truth, known)

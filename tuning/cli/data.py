@@ -27,6 +27,12 @@ _TABLE_FILE = re.compile(r".*\.(csv|tsv|tab|txt|xls[xmb]?|ods|parquet|pq)", re.I
 @click.option("--label", metavar="COL", help="The column to predict.")
 @click.option("--concepts", multiple=True, metavar="A,B,C", help="The columns of findings.")
 @click.option(
+    "--inputs",
+    multiple=True,
+    metavar="A,B",
+    help="Clinical variables to give the model, such as age.",
+)
+@click.option(
     "--class",
     "classes",
     multiple=True,
@@ -119,7 +125,10 @@ def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
     source, folder = _source(sources)
     flags["columns"] = _column_rules(flags)
     flags["split_lists"] = _by_split(flags["split_lists"])
-    flags |= {name: ",".join(flags[name]) or None for name in ("concepts", "keep", "not_patient")}
+    flags |= {
+        name: ",".join(flags[name]) or None
+        for name in ("concepts", "inputs", "keep", "not_patient")
+    }
     options = {name: value for name, value in flags.items() if value not in (None, (), {})}
     with progress("subjects") as update:
         imported = import_data(source, folder, out=out, progress=update, **options)

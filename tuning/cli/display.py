@@ -18,7 +18,7 @@ from cbmtune.tuning.outputs.evaluation import (
 from cbmtune.tuning.outputs.text import score_text, text_table
 
 if TYPE_CHECKING:
-    from cbmtune.tuning.api.predict import Answer, ConceptAnswer
+    from cbmtune.tuning.api.predict import Answer
     from cbmtune.tuning.state.summary import Curves
     from cbmtune.tuning.stats.intervals import Estimate
 
@@ -37,23 +37,29 @@ def describe_answer(answer: "Answer") -> str:
     ]
     if answer.concepts:
         parts.append(_contributions(answer, both))
+    parts += [own.note for own in answer.inputs.values() if own.note]
     if answer.check_first:
         parts.append(f"Check first: {answer.check_first}")
     return _paragraphs(parts)
 
 
 def _contributions(answer: "Answer", both: Mapping[str, "Answer"]) -> str:
-    names = sorted(answer.concepts, key=lambda name: -abs(answer.contributions[name]))
+    names = sorted(answer.contributions, key=lambda name: -abs(answer.contributions[name]))
     columns = [["concept", *names, "(baseline)", "(total)"]]
     for when, own in both.items():
         shares = [*(own.contributions[name] for name in names), own.baseline or 0]
-        columns.append([f"value{when}", *(_value(own.concepts[name]) for name in names), "", ""])
+        columns.append([f"value{when}", *(_value(own, name) for name in names), "", ""])
         columns.append([f"for {own.explained}", *(f"{x:+.2f}" for x in (*shares, sum(shares)))])
     table = text_table(list(map(list, zip(*columns, strict=True))))
     return f"Reasons, in log-odds: + argues for the class, and - against it.\n{table}"
 
 
-def _value(concept: "ConceptAnswer") -> str:
+def _value(answer: "Answer", name: str) -> str:
+    if name in answer.inputs:
+        given = answer.inputs[name].value
+        text = f"{given:g}" if isinstance(given, float) else given or "missing"
+        return f"{text} (input)"
+    concept = answer.concepts[name]
     value = concept.value if isinstance(concept.value, str) else f"{concept.value:.4g}"
     if concept.corrected:
         return f"{value} (set by you)"

@@ -21,8 +21,18 @@ _MAPS = {
     "value": ("CONCEPT:DATA=MODEL", "Match a value of a concept with one of the model's."),
 }
 _PREDICT_OPTIONS = {
-    "one subject's images": {"mask", "as_json", "maps"},
-    "a folder or a table": {"out", "images", "mask", "id", "label", "keep", "sheet", "maps"},
+    "one subject's images": {"mask", "as_json", "maps", "inputs"},
+    "a folder or a table": {
+        "out",
+        "images",
+        "mask",
+        "id",
+        "label",
+        "keep",
+        "sheet",
+        "maps",
+        "inputs",
+    },
     "--data": {"out", "data", "split", "names", "maps"},
 }
 
@@ -93,15 +103,23 @@ def train_command(words: tuple[str, ...], **options: Any) -> None:
 
     place = resolve_output(options["out"])
     mask = " --mask MASK" if card.needs_masks else ""
+    inputs = "".join(f" --input {shlex.quote(f'{v.name}=VALUE')}" for v in card.meaning.variables)
     click.echo("\n".join(decision_text(card)))
     click.echo(f"The model is in {place}, and {CARD_TEXT} there describes it.")
-    click.echo(f"Next: cbm-tune predict {shlex.quote(place)} IMAGE...{mask}")
+    click.echo(f"Next: cbm-tune predict {shlex.quote(place)} IMAGE...{mask}{inputs}")
 
 
 @click.command()
 @click.argument("model")
 @click.argument("paths", nargs=-1, metavar="[IMAGE... | FOLDER | TABLE]")
 @click.option("--set", "known", multiple=True, metavar="CONCEPT=VALUE", help="Correct a concept.")
+@click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="A clinical variable; no value if unknown.",
+)
 @click.option("--mask", multiple=True, help="Each image's mask; for a folder or table, a pattern.")
 @click.option("--json", "as_json", is_flag=True, help="Print one subject's answer as JSON.")
 @click.option(
@@ -130,6 +148,7 @@ def predict_command(
         options["data"],
         options["out"],
     )
+    inputs = _pairs(options["inputs"], "--input", "NAME=VALUE")
     many = bool(data) or (len(paths) == 1 and Path(paths[0]).is_dir())
     if bool(paths) == bool(data) or (many and not out) or (out and len(paths) > 1):
         raise UserError(
@@ -139,7 +158,7 @@ def predict_command(
     use = "--data" if data else "a folder or a table" if out else "one subject's images"
     given = {name for name, value in options.items() if value}
     if idle := sorted(given - _PREDICT_OPTIONS[use]):
-        option = {"names": "map-...", "as_json": "json"}.get(idle[0], idle[0])
+        option = {"names": "map-...", "as_json": "json", "inputs": "input"}.get(idle[0], idle[0])
         raise UserError(f"--{option} has no effect with {use}. Leave it out.")
     if out and len(options["mask"]) > 1:
         raise UserError("--mask is given twice. Give one pattern, which may have a * in it.")
@@ -159,11 +178,13 @@ def predict_command(
         own = {name: options[name] for name in ("images", "id", "label", "sheet", "maps")}
         own["mask"] = next(iter(options["mask"]), None)
         own["keep"] = [name.strip() for names in options["keep"] for name in names.split(",")]
-        _write(file_rows(loaded, paths[0], corrections, **own), out, paths[0])
+        _write(file_rows(loaded, paths[0], corrections, inputs=inputs, **own), out, paths[0])
     elif loaded.card.config.kind.oracle and not corrections:
         raise UserError(f"{model} reads recorded concepts and no image. Give them with --set.")
     else:
-        answer = predict(loaded, paths, corrections, options["mask"], maps=options["maps"])
+        answer = predict(
+            loaded, paths, corrections, options["mask"], inputs=inputs, maps=options["maps"]
+        )
         click.echo(_json(answer) if options["as_json"] else describe_answer(answer))
     if options["maps"]:
         click.echo(f"The maps are in {options['maps']}. Start with an overview.png.", err=True)

@@ -24,10 +24,11 @@ from cbmtune.tuning.serve.guard import RequireToken
 
 _MOST_FILES = 128
 _MOST_JSON = 1 << 20
+_EXAMPLES = {"set": '{"shape": "oval", "size": 12}', "inputs": '{"age": 54, "site": null}'}
 
 
 class Changes(RootModel[dict[str, StrictStr | StrictFloat | None]]):
-    """Concepts with their new values. None takes a correction back."""
+    """Names with their values. None takes a correction back, or marks an input as not known."""
 
 
 def create_app(cases: Cases, title: str, token: str, upload_bytes: int) -> Starlette:
@@ -62,6 +63,7 @@ class _Api:
             "model": card.config.variant,
             "classes": card.meaning.classes,
             "concepts": card.meaning.concepts if card.config.kind.has_concepts else (),
+            "inputs": card.meaning.variables,
             "two_sided": [own.name for own in card.meaning.concepts if is_two_sided(own)],
             "threshold": card.decision.threshold,
             "needs_masks": card.needs_masks,
@@ -100,16 +102,15 @@ class _Api:
 
     async def upload(self, request: Request) -> Response:
         async with request.form(max_files=_MOST_FILES) as form:
-            files = await _subject_files(form)
-        return _json(await run_in_threadpool(self.cases.upload, *files))
+            files, inputs = await _subject_files(form, "inputs"), _field(form, "inputs")
+        return _json(await run_in_threadpool(self.cases.upload, *files, inputs))
 
     async def predict(self, request: Request) -> Response:
         async with request.form(max_files=_MOST_FILES) as form:
-            files, changes = await _subject_files(form, "set"), form.getlist("set") or ["{}"]
-        if len(changes) > 1 or isinstance(changes[0], UploadFile):
-            raise UserError('Give `set` once, as text: {"shape": "oval", "size": 12}')
-        given = {name: own for name, own in _changes(changes[0]).items() if own is not None}
-        return _json(await run_in_threadpool(self.cases.predict, *files, given))
+            files = await _subject_files(form, "inputs", "set")
+            inputs, changes = _field(form, "inputs"), _field(form, "set")
+        given = {name: own for name, own in changes.items() if own is not None}
+        return _json(await run_in_threadpool(self.cases.predict, *files, inputs, given))
 
 
 async def _subject_files(form: FormData, *others: str) -> tuple[list[File], list[File]]:
@@ -127,11 +128,19 @@ async def _subject_files(form: FormData, *others: str) -> tuple[list[File], list
     return files["image"], files["mask"]
 
 
-def _changes(text: str | bytes) -> dict[str, str | None]:
+def _field(form: FormData, name: str) -> dict[str, str | None]:
+    text, *others = form.getlist(name) or ["{}"]
+    if others or isinstance(text, UploadFile):
+        raise UserError(f"Give `{name}` once, as text: {_EXAMPLES[name]}")
+    return _changes(text, name)
+
+
+def _changes(text: str | bytes, field: str = "set") -> dict[str, str | None]:
     try:
         changes = Changes.model_validate_json(text).root
     except ValueError:
-        raise UserError('Give corrections as JSON, such as {"shape": "oval", "size": 12}') from None
+        what = "corrections" if field == "set" else field
+        raise UserError(f"Give {what} as JSON, such as {_EXAMPLES[field]}") from None
     return {name: None if value is None else str(value) for name, value in changes.items()}
 
 

@@ -15,6 +15,13 @@ from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.interventions.bottleneck import Ensemble
 from cbmtune.cbm.maps.drawing import Canvas, Picture, canvases, original_pictures, png
 from cbmtune.cbm.saved import inputs
+from cbmtune.cbm.saved.given_variables import (
+    Reading,
+    Typed,
+    read_variables,
+    stored_readings,
+    variable_columns,
+)
 from cbmtune.cbm.saved.model import Model
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.format.manifest import digest
@@ -56,17 +63,19 @@ class Case:
     """A subject's stored views, or an upload's whole images."""
     ensemble: Ensemble
     """The encoder has run once, so that a correction costs only the target head."""
+    readings: dict[str, Reading]
 
     @cached_property
     def uncorrected(self) -> Answer:
-        return answer_for(self.model.card, self.ensemble, self.model.corrections({}))
+        return answer_for(self.model.card, self.ensemble, self.model.corrections({}), self.readings)
 
     def answer(self, corrections: Mapping[str, str]) -> Answer:
         if not corrections:
             return self.uncorrected
         if not self.uncorrected.concepts:
             raise UserError("This model is a black box, and has no concepts to correct.")
-        after = answer_for(self.model.card, self.ensemble, self.model.corrections(corrections))
+        known = self.model.corrections(corrections)
+        after = answer_for(self.model.card, self.ensemble, known, self.readings)
         if not np.isfinite(list(after.contributions.values())).all():
             raise UserError("A number is too large for the model. Check its value and its unit.")
         return replace(after, before=self.uncorrected)
@@ -96,15 +105,19 @@ class Cases:
         self._encoding, self._saving = Lock(), Lock()
 
     def predict(
-        self, images: Sequence[File], masks: Sequence[File], corrections: Mapping[str, str]
+        self,
+        images: Sequence[File],
+        masks: Sequence[File],
+        variables: Typed,
+        corrections: Mapping[str, str],
     ) -> Answer:
         """The answer for a subject's files, of which nothing is kept."""
-        return self._read_files(images, masks).answer(corrections)
+        return self._read_files(images, masks, variables).answer(corrections)
 
-    def upload(self, images: Sequence[File], masks: Sequence[File]) -> CaseAnswer:
+    def upload(self, images: Sequence[File], masks: Sequence[File], variables: Typed) -> CaseAnswer:
         """Open a subject's files as a case. The same files get the same key, and corrections."""
         key = digest([hashlib.sha256(own.content or b"").hexdigest() for own in (*images, *masks)])
-        case = self._read_files(images, masks)
+        case = self._read_files(images, masks, variables)
         with self._saving:
             others = [item for item in self._uploads.items() if item[0] != key]
             self._uploads = dict([*others, (key, case)][-_UPLOADS:])
@@ -211,20 +224,32 @@ class Cases:
             Picture(facts.id, view.copy(), [placement(view.size, dataset.preparation)])
             for view in dataset.pictures(start, stop)
         ]
-        return self._encode(facts, model, pixels, pictures)
+        readings = stored_readings(card, dataset.variables[at])
+        return self._encode(facts, model, pixels, pictures, readings)
 
-    def _read_files(self, images: Sequence[File], masks: Sequence[File]) -> Case:
+    def _read_files(self, images: Sequence[File], masks: Sequence[File], variables: Typed) -> Case:
         card = self.model.card
+        readings = read_variables(card, variables)
         if card.needs_masks and not masks:
             raise UserError("This model needs each image's mask. Send the masks with the images.")
         sources = inputs.one_subject(card, images, masks)
         pixels = inputs.from_files(card, sources)
         facts = Facts("; ".join(str(image.path) for image in images))
-        return self._encode(facts, self.model, pixels, list(original_pictures(card, sources)))
+        pictures = list(original_pictures(card, sources))
+        return self._encode(facts, self.model, pixels, pictures, readings)
 
-    def _encode(self, facts: Facts, model: Model, pixels: Array, pictures: list[Picture]) -> Case:
+    def _encode(
+        self,
+        facts: Facts,
+        model: Model,
+        pixels: Array,
+        pictures: list[Picture],
+        readings: dict[str, Reading],
+    ) -> Case:
+        variables = [variable_columns(model.card, readings)]
         with self._encoding:
-            return Case(facts, model, pixels, pictures, model.encode_subjects([pixels]))
+            ensemble = model.encode_subjects([pixels], variables=variables)
+        return Case(facts, model, pixels, pictures, ensemble, readings)
 
     def _thumbnail(self, key: str) -> bytes:
         gallery, at = self._find(key)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cbmtune.cbm.encoders.pretrained import TINY
 from cbmtune.cbm.precision import Precision
-from cbmtune.cbm.registry import Value
+from cbmtune.cbm.registry import INPUTS_ONLY, Value
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.spec.sweep_spec import Spec
 
@@ -77,7 +77,10 @@ def defaults_for(
         {name: value for name, value in (trained | own).items() if name not in spec.space}
         for own in (_FINALISTS * count)[:count]
     ]
-    return Defaults(space, finalists, [] if "model" in spec.space else _REFERENCES)
+    references = [] if "model" in spec.space else _REFERENCES
+    if dataset.schema.variables:
+        references = [*references, {"model": INPUTS_ONLY}]
+    return Defaults(space, finalists, references)
 
 
 def _finalist_count(gpus: int, folds: int) -> int:

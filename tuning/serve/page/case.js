@@ -25,7 +25,9 @@ export async function showCase(key) {
   const { facts, answer } = shown, original = answer.before ?? answer;
   $("subject").textContent = facts.id;
   $("saved").textContent = "";
-  const known = [...Object.entries(facts.kept), ...(facts.fold ? [["Answered by", `fold ${facts.fold}`]] : [])];
+  // A black box has no table of reasons to show its inputs in.
+  const given = about.concepts.length ? [] : Object.entries(answer.inputs).map(([name, own]) => [name, inputText(own)]);
+  const known = [...given, ...Object.entries(facts.kept), ...(facts.fold ? [["Answered by", `fold ${facts.fold}`]] : [])];
   $("facts").replaceChildren(
     ...known.map(([name, text]) => element("div", {}, element("dt", {}, name), element("dd", {}, text || "–"))),
   );
@@ -76,15 +78,39 @@ function findingRow(concept, original) {
 
   const recorded = new Map(Object.entries(shown.facts.recorded)).get(concept.name);
   const note = recorded !== undefined && span("recorded", `Recorded: ${valueText(recorded)}`);
-  const first = span("tag first", "check first"), bar = span("bar"), number = span("number");
+  const first = span("tag first", "check first");
   const line = element(
     "tr",
     {},
     element("th", { scope: "row" }, ...breakable(concept.name), " ", first, note),
     element("td", {}, control),
-    element("td", {}, span("reason", span("track", bar), number)),
+    reasonCell(),
   );
-  return { concept, line, control, first, bar, number, note, recorded };
+  return { concept, line, control, first, note, recorded };
+}
+
+function inputRow(name, answer, longest) {
+  const own = answer.inputs[name];
+  const line = element(
+    "tr",
+    {},
+    element("th", { scope: "row" }, ...breakable(name), span("recorded", "Clinical variable")),
+    element("td", {}, inputText(own), own.note && span("recorded missed", own.note)),
+    reasonCell(),
+  );
+  drawReason(line, answer.contributions[name], longest);
+  return line;
+}
+
+const inputText = ({ value }) => (value === null ? "Not known" : String(value));
+
+const reasonCell = () => element("td", {}, span("reason", span("track", span("bar")), span("number")));
+
+function drawReason(line, share, longest) {
+  const bar = line.querySelector(".bar");
+  bar.className = share > 0 ? "bar for" : "bar against";
+  bar.style.width = `${(50 * Math.abs(share)) / longest}%`;
+  line.querySelector(".number").textContent = signed(share);
 }
 
 const breakable = (name) => name.split(/(?<=[:_])/).flatMap((part) => [part, element("wbr")]);
@@ -96,17 +122,16 @@ function draw() {
   if (!rows.length) return;
   const shares = Object.values(answer.contributions);
   const longest = Math.max(1, ...[...shares, ...Object.values(answer.before?.contributions ?? {})].map(Math.abs));
-  for (const { concept, line, control, first, bar, number, note, recorded } of rows) {
+  for (const { concept, line, control, first, note, recorded } of rows) {
     const own = answer.concepts[concept.name], share = answer.contributions[concept.name];
     const typing = control === document.activeElement && control.type === "number";
     if (!typing) control.value = own.corrected ? own.value : "";
     line.classList.toggle("corrected", own.corrected);
     if (note) note.classList.toggle("missed", concept.kind !== "continuous" && recorded !== own.value);
     first.hidden = answer.check_first !== concept.name;
-    bar.className = share > 0 ? "bar for" : "bar against";
-    bar.style.width = `${(50 * Math.abs(share)) / longest}%`;
-    number.textContent = signed(share);
+    drawReason(line, share, longest);
   }
+  $("inputs").replaceChildren(...about.inputs.map(({ name }) => inputRow(name, answer, longest)));
   $("against").textContent = about.classes.length === 2 ? `← ${about.classes[0]}` : "← against";
   $("for").textContent = `${answer.explained} →`;
   const p = percent(answer.probabilities[answer.explained]);
@@ -114,7 +139,7 @@ function draw() {
   const total = shares.reduce((a, b) => a + b, 0);
   $("sum").textContent =
     `In log-odds of ${answer.explained}: baseline ${signed(answer.baseline)}, ` +
-    `findings ${signed(total)}, total ${signed(answer.baseline + total)}.`;
+    `findings ${about.inputs.length ? "and variables " : ""}${signed(total)}, total ${signed(answer.baseline + total)}.`;
 }
 
 function answerParts(answer, facts) {

@@ -1,14 +1,23 @@
 // New images, dropped on the page or chosen in a dialog.
 
 import { json } from "./api.js";
-import { $ } from "./dom.js";
+import { $, element, setOptions } from "./dom.js";
 
 const form = $("upload").querySelector("form");
+
+function variableControl({ kind, values }) {
+  if (kind === "continuous") return element("input", { type: "number", step: "any", placeholder: "Not known" });
+  const select = element("select");
+  setOptions(select, "Not known, or another", values);
+  return select;
+}
 
 export function setUpUploads(about, openCase) {
   const { image, mask } = form.elements;
   mask.required = about.needs_masks;
   mask.disabled = mask.parentElement.hidden = !about.needs_masks;
+  const controls = about.inputs.map(variableControl);
+  $("variables").replaceChildren(...about.inputs.map(({ name }, at) => element("label", {}, name, controls[at])));
 
   function open() {
     form.reset();
@@ -22,6 +31,8 @@ export function setUpUploads(about, openCase) {
     if (bytes > about.upload_bytes) {
       throw new Error(`These files are over the server's limit of ${about.upload_bytes / 1e6} MB. See --upload-mb.`);
     }
+    const inputs = about.inputs.map(({ name }, at) => [name, controls[at].value]);
+    body.set("inputs", JSON.stringify(Object.fromEntries(inputs)));
     const { key } = await json("cases", { method: "POST", body });
     $("upload").close();
     openCase(key);
@@ -52,6 +63,6 @@ export function setUpUploads(about, openCase) {
     const field = $("upload").open && mask.required && image.files.length && !mask.files.length ? mask : image;
     if (field === image) open();
     field.files = event.dataTransfer.files;
-    if (form.checkValidity()) form.requestSubmit();
+    if (!controls.length && form.checkValidity()) form.requestSubmit();
   };
 }
