@@ -118,6 +118,19 @@ def test_more_trials_add_to_a_finished_run(answers, local):
     assert_holds(now, {row["id"]: row["objective"] for row in numeric(then["leaderboard"])})
 
 
+@pytest.mark.parametrize("name", ["finished", "finalists", "sequential", "nested"])
+def test_a_run_is_widened_and_scored_by_another_metric(answers, local, name):
+    then = answers["runs"][name]
+    wider = {"out": then["out"], "space": {"model": "cbm", "epochs": [3, 5]}, "trials": 1}
+    results = cbmtune.sweep(then["spec"], **wider, metric="accuracy", nested=False, finalists=0)
+    assert trained(local) and trained(local).isdisjoint(then["fits"])
+    now = {row["id"]: row for row in results.leaderboard}
+    assert "cbm" in {row["model"] for row in now.values()}
+    assert {row["id"] for row in then["leaderboard"]} < now.keys()
+    now = {row["id"]: row["objective"] for row in numeric(cbmtune.sweep(then["spec"]).leaderboard)}
+    assert_holds(now, {row["id"]: row["objective"] for row in numeric(then["leaderboard"])})
+
+
 def test_an_interrupted_run_goes_on_from_its_checkpoint(answers, local):
     then = answers["runs"]["interrupted"]
     results = cbmtune.sweep(then["spec"])

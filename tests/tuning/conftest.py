@@ -48,6 +48,7 @@ class Local:
     def __call__(self, space=(), **spec):
         self.tasks.clear()
         base = {"out": str(self.out), "folds": 3, "prune": False, "precision": "float32"}
+        base["references"] = "model" not in space  # A test that names a model counts its fits.
         return cbmtune.sweep(base | spec, space=SMALL | dict(space))
 
     def fits(self, stage):

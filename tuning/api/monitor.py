@@ -67,7 +67,7 @@ def watch(search: Search, publisher: Publisher, held: Lease) -> None:
         if not publishing and now > due:
             snapshot = copy(publisher)
             snapshot.leaderboard = search.leaderboard.snapshot()
-            publishing = thread.submit(publish, snapshot, search.sampler.budget)
+            publishing = thread.submit(publish, snapshot, search.planned)
 
     with progress("configurations", search.deadline, not search.run.finalists) as update:
         try:
@@ -80,7 +80,7 @@ def watch(search: Search, publisher: Publisher, held: Lease) -> None:
                 say(f"Stopped. The same command resumes {search.run.spec.out}")
             with suppress(UserError):
                 held.check()
-                publisher.publish("interrupted", search.sampler.budget)
+                publisher.publish("interrupted", search.planned)
             raise
 
 

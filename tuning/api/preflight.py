@@ -1,7 +1,8 @@
 """Everything about a new run that can be settled, or refused, before a cluster starts."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +18,14 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.folds import Folds, given_validation, validation_sets
 from cbmtune.datasets.groups import USUAL_FOLDS
+from cbmtune.tuning.api.origin import FEATURES, read_origin
+from cbmtune.tuning.search.first import inherited, named
 from cbmtune.tuning.search.grid_sampler import named_points
 from cbmtune.tuning.spec.defaults import Defaults, defaults_for
+from cbmtune.tuning.spec.space import Space
 from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state.run import Run
+from cbmtune.tuning.state.searches import Origin
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,19 @@ class Checked:
     """Like `first`, a guess from this machine alone, which holds if it trains on its CPUs."""
     folds: Folds
     weights: dict[str, Pretrained]
+    origin: Origin | None
+    features: dict[str, Any]
+    """How the run that `from` names read its images."""
 
     def start(self, cpus: int, gpus: int, precision: Precision) -> Run:
         """Fix the rest from the hardware, and store the run."""
         spec, dataset = self.spec, self.dataset
         defaults = defaults_for(spec, dataset, cpus, gpus, precision, len(self.folds.validation))
-        weights = _weights(spec, defaults, dataset, self.weights)
+        defaults = _with_features(defaults, spec, self.features)
+        weights = _weights(spec, defaults, dataset, self.origin, self.weights)
         run = Run(
+            commanded=True,
+            origin=self.origin,
             began_on_gpus=gpus > 0,
             spec=spec,
             defaults=defaults.space,
@@ -57,20 +68,52 @@ class Checked:
 
 def check(spec: Spec, dataset: Dataset) -> Checked:
     gpus = has_nvidia_driver() if spec.resources.gpus is None else spec.resources.gpus > 0
-    precision = cpu_precision() if spec.precision == "auto" else spec.precision
-    defaults = defaults_for(spec, dataset, os.cpu_count() or 1, gpus, precision)
+    origin, features = read_origin(spec, dataset) if spec.from_ else (None, {})
+    defaults = _with_features(guess_defaults(spec, dataset, gpus), spec, features)
+    folds = _folds(spec, dataset)
+    weights = check_search(spec, dataset, defaults, folds, origin, {})
     spaces = spec.spaces(defaults.space, len(dataset.schema.classes))
+    first = Config.model_validate(next(next(iter(spaces.values())).points()))
+    return Checked(spec, dataset, first, _precision(spec), folds, weights, origin, features)
+
+
+def guess_defaults(spec: Spec, dataset: Dataset, gpu: bool) -> Defaults:
+    """The defaults on a cluster like this machine."""
+    return defaults_for(spec, dataset, os.cpu_count() or 1, gpu, _precision(spec))
+
+
+def check_search(
+    spec: Spec,
+    dataset: Dataset,
+    defaults: Defaults,
+    folds: Folds,
+    origin: Origin | None,
+    known: dict[str, Pretrained],
+) -> dict[str, Pretrained]:
+    """Refuse a search that cannot run on these folds, and find the weights that it needs."""
     if spec.sampler == "grid":
-        named_points(spaces)
-    if not dataset.has_masks and any(True in s.listed("silhouette") for s in spaces.values()):
-        raise UserError(f"space.silhouette needs masks, and {dataset.uri} has none. Use --mask.")
-    weights, folds = _weights(spec, defaults, dataset, {}), _folds(spec, dataset)
+        named_points(spec.spaces(defaults.space, len(dataset.schema.classes)))
     _require_defined(spec.metric, dataset, folds.validation)
     for fold in range(len(folds.validation) if spec.nested else 0):
         inner = folds.inner(dataset, fold, spec.folds or USUAL_FOLDS, spec.seed)
         _require_defined(spec.metric, dataset, inner.validation)
-    first = Config.model_validate(next(next(iter(spaces.values())).points()))
-    return Checked(spec, dataset, first, precision, folds, weights)
+    return _weights(spec, defaults, dataset, origin, known)
+
+
+def _precision(spec: Spec) -> Precision:
+    return cpu_precision() if spec.precision == "auto" else spec.precision
+
+
+def _with_features(defaults: Defaults, spec: Spec, features: dict[str, Any]) -> Defaults:
+    """Read images as the earlier run did, whose features are cached, unless the spec says how."""
+    if (
+        not features
+        or spec.space.keys() & {"encoder", "size", "finetune"}
+        or spec.sampler == "grid"
+    ):
+        return defaults
+    others = {name: each for name, each in defaults.space.items() if name not in FEATURES}
+    return replace(defaults, space=others | features)
 
 
 def _folds(spec: Spec, dataset: Dataset) -> Folds:
@@ -88,12 +131,24 @@ def _folds(spec: Spec, dataset: Dataset) -> Folds:
 
 
 def _weights(
-    spec: Spec, defaults: Defaults, dataset: Dataset, known: dict[str, Pretrained]
+    spec: Spec,
+    defaults: Defaults,
+    dataset: Dataset,
+    origin: Origin | None,
+    known: dict[str, Pretrained],
 ) -> dict[str, Pretrained]:
     """Every encoder and every piece of the user's own code that the search may use."""
     names = {changes["encoder"] for changes in defaults.finalists if "encoder" in changes}
-    needs_clip, code = False, {}
-    for space in spec.spaces(defaults.space, len(dataset.schema.classes)).values():
+    needs_clip, code, classes = False, {}, len(dataset.schema.classes)
+    whole = Space(spec.space, defaults.space, classes)
+    given = [named(settings, whole) for settings in spec.first]
+    given += inherited(origin, whole)
+    spaces = [Space(config.settings(), {}, classes) for config in given]
+    for space in (*spec.spaces(defaults.space, classes).values(), *spaces):
+        if True in space.listed("silhouette") and not dataset.has_masks:
+            raise UserError(
+                f"space.silhouette needs masks, and {dataset.uri} has none. Use --mask."
+            )
         for model in (*space.listed("model"), *(each["model"] for each in defaults.references)):
             kind = model_kind(str(model))
             own = kind.fixed.get("encoder")

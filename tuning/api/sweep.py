@@ -14,6 +14,7 @@ from cbmtune.datasets.in_use import in_use
 from cbmtune.tuning.api.monitor import announce, watch
 from cbmtune.tuning.api.prefetch import warm_cache
 from cbmtune.tuning.api.preflight import check
+from cbmtune.tuning.api.widening import go_on
 from cbmtune.tuning.execution.connection import join
 from cbmtune.tuning.outputs.publisher import Publisher
 from cbmtune.tuning.report import write_report
@@ -26,7 +27,7 @@ from cbmtune.tuning.state.summary import INTERVENTIONS, Results, status
 
 
 def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) -> Results:
-    """Search for the best configuration, or resume that search.
+    """Search for the best configuration, or resume or widen that search.
 
     `spec` is a YAML file or a mapping. Keywords override it: `sweep(space={"lr": 1e-3})`.
     """
@@ -47,8 +48,7 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
             cpus, gpus = hardware.cluster.cpus, hardware.gpu_count
             run = checked.start(cpus, gpus, hardware.precision(given))
         else:
-            run = read_run(store.uri).resumed(given, dataset)
-            run.save()
+            run = go_on(read_run(store.uri), given, dataset)
         search = NestedSearch(run, started, dataset) if given.nested else Search(run, started)
         publisher = Publisher(search.leaderboard, dataset, started)
         if search.left:
@@ -63,7 +63,7 @@ def sweep(spec: str | Path | Mapping[str, Any] | None = None, **overrides: Any) 
         if not more:
             at_once(store, store.delete, store.list(f"{FEATURES}/"))
         nested = search.result() if isinstance(search, NestedSearch) else None
-        publisher.publish("out of time" if more else "finished", search.sampler.budget, nested)
+        publisher.publish("out of time" if more else "finished", search.planned, nested)
         write_report(search.leaderboard, dataset)
     if not search.leaderboard.count("complete"):
         cause = next((s.cause for s in search.leaderboard.all.values() if s.cause), None)

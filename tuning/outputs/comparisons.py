@@ -90,7 +90,9 @@ class Comparator:
 
     def paper(self) -> Comparison | None:
         winner = self.leaderboard.leaders[0]
-        paper = self.run.spaces[winner.proposal.row].paper(winner.config.settings())
+        paper = self.run.space(winner.proposal.search, winner.proposal.row).paper(
+            winner.config.settings()
+        )
         for result in self.complete:
             if result.config == paper:
                 return self._compare(result, winner, 1)

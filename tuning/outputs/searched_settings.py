@@ -9,7 +9,7 @@ from cbmtune.tuning.state.leaderboard import Leaderboard
 
 
 class Searched:
-    """A setting counts for a configuration where its space left a choice.
+    """A setting counts for a configuration where the run's spaces left a choice.
 
     `values` holds those choices by setting and then by configuration. `dimensions` covers them.
     """
@@ -17,15 +17,15 @@ class Searched:
     def __init__(self, leaderboard: Leaderboard) -> None:
         values: defaultdict[str, dict[str, Value]] = defaultdict(dict)
         found: defaultdict[str, dict[Dimension, None]] = defaultdict(dict)
+        searches = sorted(leaderboard.run.searches)
         for id_, result in leaderboard.all.items():
             if result.proposal.is_followup:  # Its settings were inherited.
                 continue
-            space, settings = (
-                leaderboard.run.spaces[result.proposal.row],
-                result.config.settings(),
-            )
+            settings = result.config.settings()
+            spaces = [leaderboard.run.space(search, result.proposal.row) for search in searches]
             for name, value in settings.items():
-                dimension = space.dimension(name, settings)
+                own = (space.dimension(name, settings) for space in spaces)
+                dimension = _covering(list(dict.fromkeys(own)))
                 if value in dimension and (isinstance(dimension, Range) or dimension.values[1:]):
                     values[name][id_] = value
                     found[name][dimension] = None

@@ -15,8 +15,11 @@ _ENDED = 0.75
 class FollowUps:
     def __init__(self, leaderboard: Leaderboard) -> None:
         self.leaderboard, run = leaderboard, leaderboard.run
-        models = {result.config.model for result in leaderboard.all.values()}
-        self.finalists = [] if any(s.finalist for s in leaderboard.all.values()) else run.finalists
+        own = [
+            result for result in leaderboard.all.values() if result.proposal.search == run.search
+        ]
+        models = {result.config.model for result in own}
+        self.finalists = [] if any(result.finalist for result in own) else run.finalists
         self.references = [changes for changes in run.references if changes["model"] not in models]
 
     @property
@@ -31,19 +34,22 @@ class FollowUps:
         ranking = [s for s in leaderboard.ranked() if s.ranks and not s.proposal.is_followup]
         # A finalist may have to stop at any epoch, which a concept stage cannot.
         joint = [s for s in ranking if s.config.stages == ("joint",) and not s.config.kind.solver]
+        frozen = [s for s in joint if s.config.finetune == "none"]
         if not joint and leaderboard.open:
             return []
         proposals = [
             *map(
                 partial(self._changed, "reference"), cycle((joint or ranking)[:1]), self.references
             ),
-            *map(partial(self._changed, "finalist"), cycle(joint), self.finalists),
+            *map(partial(self._changed, "finalist"), cycle(frozen), self.finalists),
         ]
         self.finalists, self.references = [], []
         return list({proposal.id: proposal for proposal in proposals}.values())
 
     def _changed(self, role: Role, base: TrialResult, changes: Settings) -> Proposal:
         """`base` with these changes. Its `lr` becomes that of the stage that read the images."""
-        settings = base.config.settings() | {"lr": base.config.rate(base.config.stages[0], 0)}
-        config = complete({**settings, **changes}, self.leaderboard.run.classes)
-        return Proposal(config=config, role=role)
+        space, settings = self.leaderboard.run.spaces[""], base.config.settings()
+        if not base.config.kind.solver:
+            settings["lr"] = base.config.rate(base.config.stages[0], 0)
+        settings["epochs"] = space.listed("epochs")[-1]
+        return self.leaderboard.proposal(complete({**settings, **changes}, space.classes), role)

@@ -1,13 +1,12 @@
 """A grid: exactly the points of the space, or of each of a table's rows."""
 
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import islice
 
 from cbmtune.cbm.config import Config
 from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.spec.space import Range, Space
-from cbmtune.tuning.state.leaderboard import TrialResult
+from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Proposal
 
 LARGEST_GRID = 10_000
@@ -40,10 +39,9 @@ def named_points(spaces: Mapping[str, Space]) -> dict[str, Proposal]:
 
 
 class GridSampler:
-    def __init__(self, spaces: Mapping[str, Space], earlier: Iterable[TrialResult]) -> None:
-        points, known = named_points(spaces), {result.proposal.id for result in earlier}
-        self.budget = len(points)
-        self._waiting = deque(point for id_, point in points.items() if id_ not in known)
+    def __init__(self, leaderboard: Leaderboard) -> None:
+        points = named_points(leaderboard.run.spaces).values()
+        self._waiting = [leaderboard.proposal(each.config, row=each.row) for each in points]
 
     @property
     def left(self) -> int:
@@ -51,7 +49,8 @@ class GridSampler:
 
     def propose(self) -> list[Proposal]:
         """All points at once, so that the planner can stack those that are alike."""
-        return [self._waiting.popleft() for _ in range(self.left)]
+        points, self._waiting = self._waiting, []
+        return points
 
     def stop_sampling(self) -> None:
         """A grid leaves nothing out."""

@@ -13,7 +13,7 @@ from cbmtune.cbm.registry import Settings, Value
 from cbmtune.tuning.search.followups import FollowUps
 from cbmtune.tuning.spec.space import Choice, Dimension
 from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
-from cbmtune.tuning.state.ledger import Proposal, Role, config_id
+from cbmtune.tuning.state.ledger import Proposal, Role
 
 TARGETS_PER_STAGE = 3
 """How many target stages are tried on each sampled concept stage. They cost next to nothing."""
@@ -47,24 +47,23 @@ class OptunaSampler:
         self._trials: dict[str, optuna.Trial | None] = {}
         self._tried: Counter[str] = Counter()
         for result in earlier:
-            self._add(result.config)
+            self._add(result.config, result.proposal.id)
             self.tell(result)
         papers = [self.space.paper(point) for point in self.space.points(VARIANT)]
         self._variants = {
             paper.variant: {n: value for n, value in paper.settings().items() if n in VARIANT}
             for paper in papers
         }
-        self._wanted, self._quota = spec.budget, int(_EVEN_FRACTION * spec.budget / len(papers))
+        sampled = [s.proposal for s in earlier if s.proposal.role in ("paper", "sampled")]
+        own = sum(proposal.search == run.search for proposal in sampled)
+        self._wanted = len(earlier) - own + spec.budget
+        self._quota = int(_EVEN_FRACTION * self._wanted / len(papers))
         self._planned = deque(paper for paper in papers if paper.variant not in self._tried)
         self._unvisited: Iterator[Settings] = self.space.points()
 
     @property
     def left(self) -> int:
         return self._unsampled + self.followups.left
-
-    @property
-    def budget(self) -> int:
-        return len(self.leaderboard.all) + self.left
 
     def stop_sampling(self) -> None:
         """Sample no more, if finalists are to follow and there is a leader to base them on."""
@@ -82,7 +81,7 @@ class OptunaSampler:
         if first.stages[0] == "concepts" and first in self.space:
             for _ in range(min(TARGETS_PER_STAGE - 1, self._unsampled - len(self._planned))):
                 others += filter(None, [self._ask(first.settings("concepts"))])
-        return [Proposal(config=first, role=role), *(Proposal(config=each) for each in others)]
+        return [self.leaderboard.proposal(first, role), *map(self.leaderboard.proposal, others)]
 
     def tell(self, result: TrialResult) -> None:
         """Report a configuration's end to the study, once. One that is running is left open."""
@@ -116,18 +115,21 @@ class OptunaSampler:
         for _ in range(_REPEATS):
             if config := self._ask({}):
                 return config
-        unvisited = (p for p in self._unvisited if config_id(Config(**p)) not in self._trials)
+        unvisited = (p for p in self._unvisited if self._id(Config(**p)) not in self._trials)
         return next(map(self._ask, unvisited), None)
 
-    def _add(self, config: Config) -> Config | None:
+    def _id(self, config: Config) -> str:
+        return self.leaderboard.proposal(config).id
+
+    def _add(self, config: Config, id_: str = "") -> Config | None:
         """Count a given configuration. The study learns only from those within its space."""
-        if config in self.space:
-            return self._ask(config.settings())
-        self._trials[config_id(config)] = None
+        if (alike := self.space.with_its_epochs(config)) in self.space:
+            return self._ask(alike.settings(), id_)
+        self._trials[id_ or self._id(config)] = None
         self._tried[config.variant] += 1
         return config
 
-    def _ask(self, fixed: Settings) -> Config | None:
+    def _ask(self, fixed: Settings, id_: str = "") -> Config | None:
         """A configuration with these settings and sampled others, or None if it is not new."""
         if fixed:
             self.study.enqueue_trial({self._name(n, fixed): value for n, value in fixed.items()})
@@ -146,7 +148,7 @@ class OptunaSampler:
             return trial.suggest_float(name, dimension.low, dimension.high, log=dimension.log)
 
         config = self.space.draw(suggest)
-        if self._trials.setdefault(config_id(config), trial) is trial:
+        if self._trials.setdefault(id_ or self._id(config), trial) is trial:
             self._tried[config.variant] += 1
             return config
         self.study.tell(trial, state=TrialState.FAIL)

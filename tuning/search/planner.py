@@ -118,10 +118,10 @@ class Planner:
 
     def _units_of(self, result: TrialResult, taken: set[str]) -> list[Unit]:
         """The fits of one configuration that can start now."""
-        config, id_, done = result.config, result.proposal.id, self.leaderboard.fits
+        config, id_, done = result.config, result.proposal.id, self.leaderboard.has
         keys, concept_keys = result.keys, result.concept_keys
         races, fine_tunes = self.pruner.races(result), config.finetune != "none"
-        due = [fold for fold, key in enumerate(keys) if key not in done and key not in taken]
+        due = [fold for fold, key in enumerate(keys) if not done(key) and key not in taken]
 
         def unit(stage: Stage, requests: list[FitRequest], eager: bool = True) -> Unit:
             alone = (fine_tunes and stage != "target") or requests[0].key in self.isolated
@@ -130,7 +130,7 @@ class Planner:
 
         units, stage = [], config.stages[0]
         if concept_keys:
-            ready = [fold for fold in due if concept_keys[fold] in done]
+            ready = [fold for fold in due if done(concept_keys[fold])]
             if ready and (ready == due or races):
                 targets = [FitRequest(keys[f], config, f, id_, concept_keys[f]) for f in ready]
                 units.append(unit("target", targets))
@@ -146,8 +146,10 @@ class Planner:
 
     def _concept_epochs(self) -> tuple[int, ...]:
         """Every epoch count of a concept stage that a target stage may ask for, in any row."""
-        rows = {
-            result.proposal.row for result in self.leaderboard.all.values() if result.concept_keys
-        }
+        results = [result for result in self.leaderboard.all.values() if result.concept_keys]
+        rows = {result.proposal.row for result in results} & self.run.spaces.keys()
         counts = {count for row in rows for count in self.run.spaces[row].listed("concept_epochs")}
+        counts |= {
+            s.config.concept_epochs for s in self.leaderboard.open.values() if s.concept_keys
+        }
         return tuple(sorted(counts))

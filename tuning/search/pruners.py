@@ -79,9 +79,7 @@ class Rungs:
 class Pruner:
     def __init__(self, leaderboard: Leaderboard) -> None:
         self.leaderboard, self.run = leaderboard, leaderboard.run
-        self.exempt: set[str] = set()
-        """Configurations that have won already, and train again only for their weights."""
-        self._first_of_variant: dict[str, str] = {}
+        self._first_of_variant: dict[tuple[int, str], str] = {}
         self._reached: defaultdict[tuple[Stage, int], dict[str, float]] = defaultdict(dict)
         for result in leaderboard.all.values():
             self.note(result)
@@ -89,7 +87,9 @@ class Pruner:
     def note(self, result: TrialResult) -> None:
         """Learn of a new or a changed configuration."""
         config, listed = result.config, result.listed
-        self._first_of_variant.setdefault(config.variant, result.proposal.id)
+        self._first_of_variant.setdefault(
+            (result.proposal.search, config.variant), result.proposal.id
+        )
         if self._halves(result, len(result.fits)):
             curve = {epoch: float(result.objectives(epoch).mean()) for epoch in result.scored}
             for rung in curve.keys() & set(HALVING.rungs(listed)):
@@ -106,13 +106,15 @@ class Pruner:
         """The unfinished configurations whose folds so far trail the leader's.
 
         One with a fit among the keys `in_training` is judged when that fit is back. The work is
-        paid for already, and may complete the configuration.
+        paid for already, and may complete the configuration. One that ran out of time is judged
+        when it has trained on.
         """
         return [
             result
             for leader in self.leaderboard.leaders[:1]
             for result in self.leaderboard.open.values()
             if result.fits and self._prunable(result) and in_training.isdisjoint(result.keys)
+            if self.leaderboard.due.isdisjoint(result.keys)
             if RACING.trails(
                 result.objectives(result.epoch) + self._undecided(result),
                 leader.objectives(leader.epoch)[[fit.fold for fit in result.fits]],
@@ -144,7 +146,7 @@ class Pruner:
         if not (result.finalist and gpus):
             return True
         waiting = {
-            id_: len({*each.keys} - in_training - self.leaderboard.fits.keys())
+            id_: sum(not self.leaderboard.has(key) for key in {*each.keys} - in_training)
             for id_, each in self.leaderboard.open.items()
             if each.finalist
         }
@@ -157,7 +159,9 @@ class Pruner:
         return folds == self.run.folds and config.finetune == "none" and config.kind.competes
 
     def _prunable(self, result: TrialResult) -> bool:
-        """A variant's first configuration always runs to the end, and so does a reference."""
-        later = self._first_of_variant[result.config.variant] != result.proposal.id
-        later &= result.proposal.id not in self.exempt
+        """A variant's first configuration in a search always runs to the end. So do a reference,
+        one that was asked for by name, and one that is complete and trains again."""
+        proposal = result.proposal
+        later = self._first_of_variant.get((proposal.search, result.config.variant)) != proposal.id
+        later &= result.status != "complete" and proposal.role not in ("named", "inherited")
         return self.run.spec.prunes and later and result.config.kind.competes

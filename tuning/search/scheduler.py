@@ -9,13 +9,16 @@ from itertools import islice
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.runtime.connect import Cluster
+from cbmtune.tuning.outputs.progress import say
 from cbmtune.tuning.outputs.tensorboard import write_board, write_columns
 from cbmtune.tuning.search.allocation import Allocation
+from cbmtune.tuning.search.first import first_proposals
 from cbmtune.tuning.search.grid_sampler import GridSampler
 from cbmtune.tuning.search.optuna_sampler import OptunaSampler
 from cbmtune.tuning.search.placement import Placement, memory_kind
 from cbmtune.tuning.search.planner import Planner
 from cbmtune.tuning.search.pruners import Pruner
+from cbmtune.tuning.search.rescoring import rescore
 from cbmtune.tuning.search.tasks import (
     FeatureTask,
     FitTask,
@@ -49,15 +52,20 @@ class Search:
         self._sampling_ends = started + seconds * (turn[0] + _SAMPLING_TIME * (turn[1] - turn[0]))
         self._finalists_end = started + seconds * turn[1] * _FINALISTS_TIME
         self.leaderboard = read_leaderboard(run, verify=True)
+        rescore(self.leaderboard)
         self._resume()
-        write_columns(run)
-        self.pruner = Pruner(self.leaderboard)
-        self.planner = Planner(self.leaderboard, self.pruner)
-        earlier, grid = self.leaderboard.all.values(), run.spec.sampler == "grid"
-        self.sampler = GridSampler(run.spaces, earlier) if grid else OptunaSampler(self.leaderboard)
         self._number = 1 + max(
             (s.proposal.number for s in self.leaderboard.all.values()), default=-1
         )
+        for proposal in list(first_proposals(self.leaderboard)):
+            self._add(proposal)
+        write_columns(run)
+        self.pruner = Pruner(self.leaderboard)
+        self.planner = Planner(self.leaderboard, self.pruner)
+        grid = run.spec.sampler == "grid"
+        self.sampler = (GridSampler if grid else OptunaSampler)(self.leaderboard)
+        if grid or (self.leaderboard.all and not self.leaderboard.open):
+            self._propose()  # What is left to propose may all be known, and need no cluster.
         frozen = all(space.listed("finetune") == ("none",) for space in run.spaces.values())
         self._tasks_each = 1 if frozen else run.folds
         self.allocation = Allocation(
@@ -69,8 +77,6 @@ class Search:
         self._intervened = False
         self._checked_winners: set[str] = set()
         self._lost: Counter[str] = Counter()
-        if grid:
-            self._propose()
         self._require_winners_weights()
 
     @property
@@ -79,9 +85,14 @@ class Search:
         return self.sampler.left + len(self.leaderboard.open)
 
     @property
+    def planned(self) -> int:
+        return len(self.leaderboard.all) + self.sampler.left
+
+    @property
     def may_go_on(self) -> bool:
         """Whether the same command would train any further."""
-        return bool(self.left) or any(each.may_go_on for each in self.leaderboard.all.values())
+        results = self.leaderboard.all.values()
+        return bool(self.left) or any(s.may_go_on and not s.proposal.shelved for s in results)
 
     def next_task(self, cluster: Cluster) -> Task | None:
         """A task that the cluster has room for now. It holds its resources until it ends."""
@@ -152,14 +163,26 @@ class Search:
             self.allocation.extractions.ended(task, outcome)
 
     def _resume(self) -> None:
+        for result in list(self.leaderboard.all.values()):
+            if not result.proposal.shelved or self.leaderboard.wants(result.proposal):
+                self._take_up(result)
+        self._require_concept_weights(self.leaderboard.open.values())
+
+    def _take_up(self, result: TrialResult) -> TrialResult:
         """Reopen the fits that failed or ran out of time, and what was decided on their scores."""
-        leaderboard = self.leaderboard
-        again = {key for key, fit in leaderboard.fits.items() if fit.unfinished}
-        for result in list(leaderboard.all.values()):
-            if result.proposal.raced_out and (result.status != "pruned" or again & {*result.keys}):
-                self._record(result.proposal.model_copy(update={"raced_out": False}))
-        self._redo(again)
-        self._require_concept_weights(leaderboard.open.values())
+        leaderboard, proposal = self.leaderboard, result.proposal
+        fits = [
+            leaderboard.fits[k] for k in result.keys + result.concept_keys if k in leaderboard.fits
+        ]
+        whole = not self.run.spec.prunes and leaderboard.wants(proposal)
+        doubted = whole or result.status != "pruned" or any(fit.unfinished for fit in fits)
+        if proposal.shelved or (proposal.raced_out and doubted):
+            self._record(proposal.model_copy(update={"raced_out": False, "shelved": False}))
+        self._redo(
+            {f.key for f in fits if f.status == "failed" or (whole and f.status == "pruned")}
+        )
+        leaderboard.reopen(fit.key for fit in fits if fit.status == "stopped")
+        return leaderboard.all[proposal.id]
 
     def _require_concept_weights(self, results: Iterable[TrialResult]) -> None:
         """A target stage reads its concept stage's weights, so one that lost them trains again."""
@@ -167,7 +190,7 @@ class Search:
             artifacts.weights_name(key, result.config.concept_epochs): key
             for result in results
             for key in result.concept_keys
-            if key in self.leaderboard.fits and not result.cause
+            if key in self.leaderboard.fits and result.proposal.id in self.leaderboard.open
         }
         self._redo({needed[name] for name in artifacts.missing(self.run, needed)})
 
@@ -179,8 +202,7 @@ class Search:
         self._checked_winners.add(winner.proposal.id)
         needed = artifacts.weight_files(winner)
         missing = artifacts.missing(self.run, needed)
-        self.pruner.exempt.add(winner.proposal.id)
-        self._redo({winner.keys[needed[name]] for name in missing})
+        self.leaderboard.reopen({winner.keys[needed[name]] for name in missing})
         self._require_concept_weights([winner])
         return bool(missing)
 
@@ -195,6 +217,8 @@ class Search:
         if self._intervened or winner is None or winner.config.finetune != "none":
             return None
         self._intervened = True
+        if artifacts.missing(self.run, artifacts.weight_files(winner)):
+            return None
         return InterventionTask(winner.config, winner.proposal.id, run=self.run)
 
     def _finalist_seconds(self, resources: TrialResources, cluster: Cluster) -> float:
@@ -203,14 +227,18 @@ class Search:
         slots = min(self.allocation.slots(resources, cluster), max(1, resources.room(cluster)))
         if resources.gpus and any(map(self.pruner.races, finalists)):
             slots = min(slots, max(cluster.gpus, len(finalists)))  # Later folds share no GPU.
-        fits = sum(self.run.folds - len(result.fits) for result in finalists)
+        fits = sum(not self.leaderboard.has(key) for result in finalists for key in result.keys)
         seconds = (self._finalists_end - time.monotonic()) / math.ceil(fits / slots)
         return max(seconds, self.run.spec.checkpoint_seconds)
 
     def _count(self, task: FitTask, outcome: Outcome) -> set[str]:
         """Count what a task wrote to the ledger, and give the keys of the fits that it did not."""
         self.planner.finished(task, outcome)
+        old = {
+            self.leaderboard.fits[key].model_dump_json() for key in task.keys & self.leaderboard.due
+        }
         fits = self.ledger.fits(task.keys)
+        fits = [fit for fit in fits if not old or fit.model_dump_json() not in old]
         for result in self.leaderboard.enter(fits):
             self._changed(result)
         return task.keys - {fit.key for fit in fits}
@@ -220,25 +248,26 @@ class Search:
         if len(task.config_ids) > 1:
             self.planner.isolated |= keys
             return
+        kept = [self.leaderboard.fits[key] for key in keys & self.leaderboard.due]
+        if kept:
+            say(f"Could not train {task} again, so the earlier scores stand: {cause}")
         fits = [
             Fit(key=request.key, stage=task.stage, fold=request.fold, status="failed", cause=cause)
             for request in task.requests
-            if request.key in keys
+            if request.key in keys - self.leaderboard.due
         ]
         for fit in fits:
             self.ledger.enter(fit, {})
-        for result in self.leaderboard.enter(fits):
+        for result in self.leaderboard.enter(fits + kept):
             self._changed(result)
 
     def _review(self) -> None:
         """Act on the new state of the leaderboard."""
         for result in self.pruner.losers(self.planner.running, self._gpus):
             self._changed(self._record(result.proposal.model_copy(update={"raced_out": True})))
-        first = list(islice(self.leaderboard.all.values(), _HOPELESS))
-        if (
-            sum(bool(result.cause) for result in first) == _HOPELESS
-            and not self.leaderboard.leaders
-        ):
+        own = (s for s in self.leaderboard.all.values() if s.proposal.search == self.run.search)
+        first = [] if self.leaderboard.leaders else list(islice(own, _HOPELESS))
+        if sum(bool(result.cause) for result in first) == _HOPELESS:
             raise UserError(f"The first {_HOPELESS} configurations all failed, in {first[0].cause}")
         self._require_winners_weights()
 
@@ -246,11 +275,23 @@ class Search:
         """Record the sampler's next configurations, and say whether it had any."""
         proposals = self.sampler.propose()
         for proposal in proposals:
-            result = self._record(proposal.model_copy(update={"number": self._number}))
-            self._number += 1
-            self._require_concept_weights([result])
-            self._changed(result)
+            if result := self._add(proposal):
+                self._changed(result)
         return bool(proposals)
+
+    def _add(self, proposal: Proposal) -> TrialResult | None:
+        """Record a new configuration. A known one is taken over if shelved, or in another row."""
+        number = self._number
+        if known := self.leaderboard.all.get(proposal.id):
+            if not known.proposal.shelved and proposal.row in ("", known.proposal.row):
+                return None
+            number = known.proposal.number
+        self._number += not known
+        result = self._record(proposal.model_copy(update={"number": number}))
+        if known or not result.concept_keys:  # A shared stage that has just failed is not retried.
+            result = self._take_up(result)
+        self._require_concept_weights([result])
+        return result
 
     def _record(self, proposal: Proposal) -> TrialResult:
         self.ledger.propose(proposal)
@@ -263,6 +304,6 @@ class Search:
 
     def _changed(self, result: TrialResult) -> None:
         self.pruner.note(result)
-        if result.status != "running":
+        if result.proposal.id not in self.leaderboard.open:
             self.sampler.tell(result)
             write_board(self.run.store, result)

@@ -150,6 +150,11 @@ class Space:
 
         return choose(value)
 
+    def with_its_epochs(self, config: Config) -> Config:
+        """The same settings, trained for as long as this space trains."""
+        own = "epochs" in config.settings()
+        return config.model_copy(update={"epochs": self.listed("epochs")[-1]} if own else {})
+
     def __contains__(self, config: Config) -> bool:
         settings = config.settings()
         return all(value in self.dimension(name, settings) for name, value in settings.items())

@@ -1,5 +1,6 @@
 """A sweep's spec: defaults, then one YAML file, then `key=value` overrides."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,7 +18,7 @@ from cbmtune.tuning.spec.presets import PRESETS
 from cbmtune.tuning.spec.space import Space, parse_dimension
 
 MAY_CHANGE = {"data", "out", "trials", "hours", "resources", "checkpoint_seconds"}
-"""The keys that may change on resuming. The data may move, but its fingerprint must stay."""
+"""The keys that say where and how long a sweep runs, and not what it finds."""
 _FORMAT_1 = frozenset(
     """finalists folds repeats holdout nested seed metric concept_weight objectives interventions
     sampler prune precision rows shift concept_share duplicate_share background attribute agreement
@@ -36,8 +37,17 @@ def _plain_space(space: dict[str, Any]) -> dict[str, Any]:
     return {name: parse_dimension(name, written).written() for name, written in space.items()}
 
 
+def _plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    for name, value in (settings := _plain_space(settings)).items():
+        if isinstance(value, list | dict):
+            raise ValueError(f"{name} is {value}, and a configuration has one value of a setting.")
+    return settings
+
+
 class _Strict(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, populate_by_name=True
+    )
 
 
 class Resources(_Strict):
@@ -63,14 +73,22 @@ class Spec(_Strict):
     """The run's folder or `s3://` URI. By default it is `runs/<data>-<hash>`, so that the same
     command finds the same run. In a job with an uploaded working directory, a relative path is
     under your home."""
+    from_: str | None = Field(None, alias="from")
+    """An earlier run on other data, [whose best configurations go first](studies.md#new-data). In
+    Python the keyword is `from_`."""
+    first: tuple[Annotated[dict[str, Any], AfterValidator(_plain_settings)], ...] = ()
+    """Configurations to [try first](studies.md#configurations-to-try-first), as a list of
+    settings."""
     trials: int | None = Field(None, ge=1, le=100_000)
-    """Configurations to sample: by default 64, or 24 on the built-in data. Finalists and references
-    come on top. A grid ignores it."""
+    """Configurations to sample from this space: by default 64, or 24 on the built-in data. Those
+    that go first, finalists and references come on top. A grid ignores it."""
     hours: float | None = Field(None, gt=0)
     """This command's time limit. Fits in progress stop at a checkpoint, and the run is scored."""
     finalists: int | None = Field(None, ge=0, le=16)
     """How many of the best frozen configurations go on to fine-tune their encoder. The default
     depends on the data and the hardware."""
+    references: bool = True
+    """Whether the [reference rows](#references) follow the search. A grid has none."""
     folds: int | None = Field(None, ge=2, le=100)
     """The number of cross-validation folds, which are stratified and grouped. The default is 5, or
     the data set's own folds, or its validation split if that has 500 subjects or more."""
@@ -144,6 +162,10 @@ class Spec(_Strict):
         rows = self.rows or {"": {}}
         return {name: Space(row | self.space, defaults, classes) for name, row in rows.items()}
 
+    def names(self, code: str) -> bool:
+        """Whether the user has written this import path, and so agrees to run it."""
+        return json.dumps(code) in json.dumps([self.space, self.rows, self.first])
+
     def dataset(self) -> Dataset:
         return shifted(open_dataset(self.data), self.shift, self.seed)
 
@@ -152,7 +174,7 @@ class Spec(_Strict):
         return self.trials or (24 if self.data == BUILTIN else 64)
 
     def identity(self) -> dict[str, Any]:
-        """What may not change between the commands of one run. The default `out` hashes it."""
+        """What decides a sweep's findings. The default `out` hashes it."""
         plain = {n: v for n, v in _hashed(self).items() if n not in (*MAY_CHANGE, "space")}
         return plain | {f"space.{name}": written for name, written in self.space.items()}
 
@@ -190,7 +212,7 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
             raise UserError(f"'{word}' is not an override. Write key=value, as in space.lr=1e-3.")
         if key in overrides:
             raise UserError(f"{key} is given twice. Give it once.")
-        overrides[key] = text if key in ("data", "out") else parse_yaml(text, word)
+        overrides[key] = text if key in ("data", "out", "from") else parse_yaml(text, word)
     return overrides
 
 
@@ -205,7 +227,7 @@ def load_spec(source: str | Path | Mapping[str, Any] | None, overrides: Mapping[
         source = PRESETS[source]
     document = dict(source) if isinstance(source, Mapping) else read_yaml(source) if source else {}
     for key, value in overrides.items():
-        section, _, name = key.partition(".")
+        section, _, name = key.removesuffix("_").partition(".")
         if name or (section in ("space", "resources", "shift") and isinstance(value, Mapping)):
             earlier = document.get(section) or {}
             added = {name: value} if name else dict(value)

@@ -65,12 +65,14 @@ class TrialResult:
             return "pruned"
         if len(self.fits) == len(self.keys):
             return "complete"
-        return "pruned" if self.proposal.raced_out and self.fits else "running"
+        given_up = self.proposal.raced_out or self.proposal.shelved
+        return "pruned" if given_up and self.fits else "running"
 
     @property
     def may_go_on(self) -> bool:
         """Whether it would train further if there were more time."""
-        return self.status == "running" or any(fit.status == "stopped" for fit in self.fits)
+        stopped = not self.cause and any(fit.status == "stopped" for fit in self.fits)
+        return self.status == "running" or stopped
 
     @property
     def ranks(self) -> bool:
@@ -114,25 +116,53 @@ class Leaderboard:
         self.run = run
         self.all: dict[str, TrialResult] = {}
         self.open: dict[str, TrialResult] = {}
-        """The configurations that have not ended, by id like `all`."""
+        """The configurations that have fits to train, by id like `all`."""
         self.leaders: list[TrialResult] = []
         self.fits: dict[str, Fit] = {}
+        self.due: set[str] = set()
+        """The keys of those `fits` that are to train again. They count until they are replaced."""
         self._users: defaultdict[str, set[str]] = defaultdict(set)
+
+    def proposal(self, config: Config, role: Role = "sampled", row: str = "") -> Proposal:
+        """A configuration as the run's present search proposes it."""
+        run, own = self.run, self.run.space(self.run.search, row).listed("epochs")
+        usual = config.kind.solver or own == run.space(0, row).listed("epochs")
+        epochs = () if usual else own
+        return Proposal(config=config, role=role, row=row, search=run.search, epochs=epochs)
+
+    def wants(self, proposal: Proposal) -> bool:
+        """Whether the present search made this proposal, or has it in its space."""
+        config, space = proposal.config, self.run.spaces.get(proposal.row)
+        return proposal.search == self.run.search or (
+            space is not None
+            and config in space
+            and proposal.epochs == self.proposal(config, row=proposal.row).epochs
+        )
 
     def propose(self, proposal: Proposal) -> TrialResult:
         """Add a configuration, or replace its record."""
         config, folds = proposal.config, range(self.run.folds)
         *concept_keys, keys = (
-            tuple(self.run.key(config, s, f) for f in folds) for s in config.stages
+            tuple(self.run.key(config, s, f, proposal.epochs) for f in folds) for s in config.stages
         )
         for key in sum(concept_keys, keys):
             self._users[key].add(proposal.id)
         return self._derive(proposal, keys, concept_keys[0] if concept_keys else ())
 
     def enter(self, fits: Iterable[Fit]) -> list[TrialResult]:
-        """Count these fits, and give the configurations that were running and use one of them."""
+        """Count these fits, and give the configurations that were open and use one of them."""
         self.fits |= (new := {fit.key: fit for fit in fits})
+        self.due -= new.keys()
         return self._update(new)
+
+    def reopen(self, keys: Iterable[str]) -> None:
+        """Have these fits train again."""
+        self.due.update(keys := list(keys))
+        self._update(keys)
+
+    def has(self, key: str) -> bool:
+        """Whether a fit needs no more training."""
+        return key in self.fits and key not in self.due
 
     def forget(self, keys: Iterable[str]) -> None:
         """Count these fits no longer."""
@@ -154,10 +184,11 @@ class Leaderboard:
         return sum(result.status == status for result in self.all.values())
 
     def _update(self, keys: Iterable[str]) -> list[TrialResult]:
-        touched = {id_ for key in keys for id_ in self._users[key]}
+        touched = {id_ for key in keys for id_ in self._users[key] if id_ in self.all}
         before = sorted((self.all[id_] for id_ in touched), key=lambda s: s.proposal.number)
+        were_open = touched & self.open.keys()
         after = [self._derive(s.proposal, s.keys, s.concept_keys) for s in before]
-        return [new for old, new in zip(before, after, strict=True) if old.status == "running"]
+        return [result for result in after if result.proposal.id in were_open]
 
     def _derive(
         self, proposal: Proposal, keys: tuple[str, ...], concept_keys: tuple[str, ...]
@@ -168,7 +199,8 @@ class Leaderboard:
         fits = with_pooled_concepts(fits, self.run.spec.concept_weight)
         result = TrialResult(proposal, keys, concept_keys, self._listed(proposal), fits, cause)
         self.all[proposal.id] = result
-        if result.status == "running":
+        reopened = result.status == "complete" and not self.due.isdisjoint(keys)
+        if result.status == "running" or reopened:
             self.open[proposal.id] = result
         else:
             self.open.pop(proposal.id, None)
@@ -182,7 +214,9 @@ class Leaderboard:
         config = proposal.config
         if proposal.role == "finalist":  # From 1, so that stopped folds have an epoch in common.
             return tuple(sorted({round(n) for n in np.geomspace(1, config.epochs, 10)}))
-        return (1,) if config.kind.solver else self.run.spaces[proposal.row].listed("epochs")
+        if config.kind.solver:
+            return (1,)
+        return proposal.epochs or self.run.space(proposal.search, proposal.row).listed("epochs")
 
 
 def read_leaderboard(run: Run, *, only: str | None = None, verify: bool = False) -> Leaderboard:
@@ -201,16 +235,19 @@ def read_leaderboard(run: Run, *, only: str | None = None, verify: bool = False)
             leaderboard.propose(proposal)
     keys = [key for result in leaderboard.all.values() for key in result.keys] if only else None
     leaderboard.enter(ledger.fits(keys, verify))
+    for id_ in [id_ for id_, result in leaderboard.open.items() if result.proposal.shelved]:
+        del leaderboard.all[id_], leaderboard.open[id_]  # It was set aside before any score.
     return leaderboard
 
 
 def _earlier_role(run: Run, config: Config, first_of_variant: bool) -> Role:
     """The role of a proposal that was stored before roles were."""
-    if run.finalists and config.finetune != "none":
+    first = run.searches[0]
+    if first.finalists and config.finetune != "none":
         return "finalist"
-    if any(changes["model"] == config.model for changes in run.references):
+    if any(changes["model"] == config.model for changes in first.references):
         return "reference"
-    return "paper" if first_of_variant and run.spec.sampler != "grid" else "sampled"
+    return "paper" if first_of_variant and first.spec.sampler != "grid" else "sampled"
 
 
 def _rank(result: TrialResult) -> tuple[float, int]:

@@ -37,7 +37,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
-Role = Literal["sampled", "paper", "finalist", "reference"]
+Role = Literal["sampled", "paper", "named", "inherited", "finalist", "reference"]
 
 
 class Proposal(Record):
@@ -47,16 +47,28 @@ class Proposal(Record):
     role: Role = "sampled"
     """Why it was proposed. A grid's points count as sampled."""
     row: str = ""
+    search: int = 0
+    """Which of the run's searches proposed it."""
+    epochs: tuple[int, ...] = ()
+    """Its epoch counts, if they are not those of the run's first search. It then has an id and fits
+    of its own, so that the same settings keep what they scored at the other counts."""
     raced_out: bool = False
     """Its first folds trailed the leader's, so the others are not run."""
+    shelved: bool = False
+    """It was unfinished when the run went on to a space without it."""
 
     @property
     def is_followup(self) -> bool:
         """Whether it took its settings from one of the best configurations of the search."""
         return self.role in ("finalist", "reference")
 
-    @cached_property
+    @property
     def id(self) -> str:
+        plain = self._config_id
+        return digest([plain, self.epochs])[:10] if self.epochs else plain
+
+    @cached_property
+    def _config_id(self) -> str:
         return config_id(self.config)
 
 

@@ -1,7 +1,6 @@
-"""A run's fixed facts: its resolved spec, its folds and its encoders' weights."""
+"""What `run.json` holds: a run's resolved spec, its folds and its encoders' weights."""
 
 import json
-import logging
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
@@ -24,6 +23,7 @@ from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.folds import Folds
 from cbmtune.tuning.spec.space import Space
 from cbmtune.tuning.spec.sweep_spec import Spec
+from cbmtune.tuning.state.searches import Origin, Scoring, SearchRecord
 
 RUN, FOLDS, FEATURES = "run.json", "folds.json", "features"
 FORMAT = Format("run", RUN, 1, "sweep")
@@ -48,6 +48,14 @@ class Run(BaseModel):
     defaults: dict[str, Any]
     finalists: list[dict[str, Value]] = []
     references: list[dict[str, Value]] = []
+    search: int = 0
+    """The number of the search that `spec` and the three fields after it describe."""
+    other_searches: dict[int, SearchRecord] = {}
+    scorings: tuple[Scoring, ...] = ()
+    """Those that it has had and changed, in their order."""
+    origin: Origin | None = None
+    commanded: bool = Field(False, exclude=True)
+    """Whether `spec` is that of the command in progress, and not read from storage."""
     depth: int = Field(0, ge=0)
     """How many folders below the run that holds the encoders' weights it lies."""
     fingerprint: str
@@ -71,9 +79,35 @@ class Run(BaseModel):
     def shared_features(self) -> Store:
         return open_store(self.home).child(FEATURES)
 
+    @property
+    def searches(self) -> dict[int, SearchRecord]:
+        own = SearchRecord(**{name: getattr(self, name) for name in SearchRecord.model_fields})
+        return self.other_searches | {self.search: own}
+
     @cached_property
     def spaces(self) -> dict[str, Space]:
+        """Those of the present search."""
         return self.spec.spaces(self.defaults, self.classes)
+
+    def space(self, search: int, row: str) -> Space:
+        """A search's space for a row. One that it lacks has only what all its rows share."""
+        if (search, row) not in self._spaces:
+            own = self.searches[search]
+            given = own.spec.rows.get(row, {}) | own.spec.space
+            self._spaces[search, row] = Space(given, own.defaults, self.classes)
+        return self._spaces[search, row]
+
+    @cached_property
+    def _spaces(self) -> dict[tuple[int, str], Space]:
+        return {}
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring.of(self.spec)
+
+    def changed(self, **fields: Any) -> "Run":
+        """Unlike `model_copy`, this keeps nothing that was computed from the old fields."""
+        return Run(**{name: getattr(self, name) for name in Run.model_fields} | fields)
 
     def fold_seed(self, fold: int) -> tuple[int, int]:
         return self.spec.seed, fold + 1
@@ -93,21 +127,36 @@ class Run(BaseModel):
 
         own = staged(self.encoders[config.encoder])
         # The spec is the user's own. The rest of a run that they resume may be anybody's.
-        written = json.dumps([self.spec.space, self.spec.rows])
+        others = () if self.commanded else self.other_searches.values()
+        specs = [self.spec, *(each.spec for each in others)]
         for path in filter(is_import_path, (config.model, own.architecture)):
-            if json.dumps(path) not in written:
+            if not any(spec.names(path) for spec in specs):
                 raise UserError(f"The run names the code '{path}', and its spec does not.")
         clip = staged(self.encoders[CLIP]) if config.kind.solver == "label-free" else None
         return own.model_copy(update={"clip": clip})
 
-    def key(self, config: Config, stage: Stage, fold: int) -> str:
-        """A fit's name: the hash of all that decides its result, less its epoch count."""
+    def key(
+        self,
+        config: Config,
+        stage: Stage,
+        fold: int,
+        epochs: tuple[int, ...] = (),
+        scoring: Scoring | None = None,
+    ) -> str:
+        """A fit's name: the hash of all that decides its result.
+
+        Its `epochs` and its `scoring` count only where they are not those that the run began with.
+        """
         encoder = self.encoders[config.encoder]
         settings = config.stage_settings(stage) | {
             "encoder": [encoder.architecture, encoder.digest]
         }
         if stage == "concepts":  # Independent and sequential training differ only above it.
             settings.pop("training", None)
+        else:
+            settings |= {"epochs": list(epochs)} if epochs else {}
+            if self.scorings and (scoring := scoring or self.scoring) != self.scorings[0]:
+                settings["scoring"] = list(scoring.model_dump().values())
         if config.model in self.encoders:  # The user's own, whose code is part of the key.
             settings["model"] = [config.model, self.encoders[config.model].digest]
         data = [self.fingerprint, self.folds_digest, fold]
@@ -120,10 +169,13 @@ class Run(BaseModel):
         """Each fold's validation subjects, by their place among the development subjects."""
         return self.read_split().validation
 
-    def create(self, dataset: Dataset, folds: Folds, weights: dict[str, Pretrained]) -> None:
+    def stage(self, weights: dict[str, Pretrained]) -> None:
         for own in weights.values():
             if own.has_file:
                 self.store.upload(_staged(own), Path(own.location))
+
+    def create(self, dataset: Dataset, folds: Folds, weights: dict[str, Pretrained]) -> None:
+        self.stage(weights)
         self.store.write(FOLDS, json.dumps({"id": dataset.ids.tolist(), **folds.plain()}).encode())
         self.save()
 
@@ -134,41 +186,14 @@ class Run(BaseModel):
         own |= {"folds": len(folds.validation), "folds_digest": digest(folds.plain())}
         if only:
             spec |= {"sampler": "grid", "space": only.settings(), "rows": {}, "objectives": ()}
-            own |= {"finalists": []}
-        run = Run(**{name: getattr(self, name) for name in Run.model_fields})
-        run = run.model_copy(update=own | {"spec": self.spec.model_copy(update=spec)})
+            spec["first"] = ()
+            own |= {"finalists": [], "search": 0, "other_searches": {}, "origin": None}
+        run = self.changed(**own, spec=self.spec.model_copy(update=spec))
         run.create(dataset, folds, {})
         return run
 
     def save(self) -> None:
         self.store.write(RUN, self.model_dump_json(indent=2).encode())
-
-    def resumed(self, spec: Spec, dataset: Dataset) -> "Run":
-        """This run under a new command, which may change only where and how long it runs."""
-        before, now = self.spec.identity(), spec.identity()
-        before["folds"] = self.folds // self.spec.repeats
-        now["folds"] = spec.folds or before["folds"]
-        before["data"], now["data"] = self.fingerprint[:12], dataset.fingerprint[:12]
-        changes = [
-            f"{name} was {before.get(name, 'not set')} and is now {now.get(name, 'not set')}"
-            for name in before | now
-            if before.get(name) != now.get(name)
-        ]
-        if changes:
-            raise UserError(
-                f"{spec.out} holds another sweep: {'; '.join(changes)}. Choose another `out`. "
-                "Only trials, hours and resources may change on resuming."
-            )
-        if self.engine > ENGINE:
-            raise UserError(f"{spec.out} was begun by a later cbm-tune. Upgrade to resume it.")
-        if self.engine < ENGINE:
-            logging.getLogger(__name__).warning(
-                "%s was begun by an earlier cbm-tune, which trained a little differently. Its "
-                "finished fits are kept, and any others train as this version does. To have all "
-                "fits from one version, choose another `out`.",
-                spec.out,
-            )
-        return self.model_copy(update={"spec": spec})
 
 
 @lru_cache(16)

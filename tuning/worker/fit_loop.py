@@ -9,13 +9,14 @@ from functools import partial
 
 import numpy as np
 
-from cbmtune.cbm.evaluation.scoring import Scorer, objective
+from cbmtune.cbm.evaluation.scoring import Scorer
 from cbmtune.cbm.saved.model import serialise
 from cbmtune.cbm.stages import start_stage, target_inputs
 from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.cluster.runtime.preemption import checkpoint_requested
 from cbmtune.tuning.search.pruners import Curve
+from cbmtune.tuning.search.rescoring import scored
 from cbmtune.tuning.search.tasks import FitTask
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.ledger import Fit, Ledger, at_once, pack
@@ -134,19 +135,14 @@ class FitLoop:
 
     def _record(self, running: RunningFit, validation: Validation, epoch: int) -> None:
         spec, measured, fit = self.task.run.spec, validation.measured, running.fit
-        goal = objective(measured, spec.metric, spec.concept_weight)
+        goal, arrays = scored(measured, spec, epoch)
         running.update(
             epochs=(*fit.epochs, epoch),
-            objective=(*fit.objective, float(goal.value)),
+            objective=(*fit.objective, goal),
             scores={n: (*fit.scores.get(n, ()), float(m.value)) for n, m in measured.items()},
             sketches=(*fit.sketches, validation.sketch) if validation.sketch else (),
         )
-        running.arrays |= {
-            f"metric.{epoch}": measured[spec.metric].influence.astype(np.float32),
-            f"objective.{epoch}": goal.influence.astype(np.float32),
-        }
-        if (by_class := measured[spec.metric].by_class).size > 2:
-            running.arrays[f"by_class.{epoch}"] = by_class.astype(np.float32)
+        running.arrays |= arrays
         predictions = {f"{n}.{epoch}": a for n, a in vars(validation.prediction).items()}
         if self.wide:
             running.wide_predictions = predictions
@@ -203,10 +199,10 @@ class FitLoop:
             self.checkpoints.save(self.stack, self.running)
             self.saved = time.monotonic()
         if now > self.deadline and self.task.time_limited:
-            scored = [each for each in self.running if each.fit.epochs]
-            for each in scored:
-                each.update(status="stopped")
-            self._enter(scored)
+            stopped = [each for each in self.running if each.fit.epochs]
+            for each in stopped:
+                each.update(status="stopped", seconds=each.fit.seconds + now - self.clock)
+            self._enter(stopped)
         return now <= self.deadline
 
     def _curve(self, folds: Sequence[RunningFit]) -> Curve:

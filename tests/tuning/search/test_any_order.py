@@ -1,5 +1,6 @@
 """The real search, on invented scores, through any order of events that a cluster can bring."""
 
+import itertools
 import random
 import shutil
 import tempfile
@@ -61,7 +62,7 @@ class Actor:
     """Writes what a trial actor would for a task, with scores that depend only on the fit."""
 
     def __init__(self, seed):
-        self.seed, self.finished = seed, set()
+        self.seed, self.finished, self.clock = seed, set(), itertools.count()
 
     def score(self, request, epoch):
         quality = random.Random(f"{self.seed} {request.config_id}").random()
@@ -110,6 +111,7 @@ class Actor:
         epochs = [epoch for epoch in epochs if epoch <= last]
         objective = [self.score(request, epoch) for epoch in epochs]
         place = {"key": request.key, "stage": task.stage, "fold": request.fold}
+        place["seconds"] = next(self.clock)
         return Fit(**place, status=status, epochs=epochs, objective=objective)
 
 
@@ -135,6 +137,9 @@ class AnyOrder(RuleBasedStateMachine):
         self.search, self.tasks = scheduler.Search(self.run, self.clock.now), []
         unfinished = {r.proposal.id for r in stored if r.may_go_on and not r.cause}
         assert unfinished <= self.search.leaderboard.open.keys()
+        complete = {r.proposal.id: r.objective for r in stored if r.ranks}
+        now = read_leaderboard(self.run).all
+        assert self.damaged or complete == {id_: now[id_].objective for id_ in complete}
         self.snapshot = self.search.leaderboard.snapshot()
         self.fill_slots()
 
@@ -148,8 +153,9 @@ class AnyOrder(RuleBasedStateMachine):
                 continue
             assert len(task.keys) == len(task.requests)
             assert all(task.keys.isdisjoint(other.keys) for other in self.tasks)
-            # Damage can cost weights, and the fits that made them are then taken off the ledger.
-            excused = self.damaged and not Ledger(self.run.store).fits(task.keys)
+            # Damage can cost weights, and the fits that made them then train again.
+            entered = {fit.key for fit in Ledger(self.run.store).fits(task.keys)}
+            excused = self.damaged and entered <= search.leaderboard.due
             assert excused or task.keys.isdisjoint(self.actor.finished)
             self.actor.finished -= task.keys
             self.tasks.append(task)
@@ -284,7 +290,8 @@ class AnyOrder(RuleBasedStateMachine):
         assert not self.search.left
         self.the_best_with_all_its_folds_leads()
         self.the_winner_has_its_weights()
-        assert all(fit.status != "stopped" for fit in leaderboard.fits.values())
+        sound = (fit for result in leaderboard.ranked() if not result.cause for fit in result.fits)
+        assert all(fit.status != "stopped" for fit in sound)
         if not leaderboard.count("failed"):
             assert self.run.store.list("checkpoints/") == []
         stored = read_leaderboard(self.run).ranked()
@@ -315,7 +322,9 @@ def test_a_winner_remains_while_all_leaders_train_on(machine):
     state.start(seed=0, trials=6, slots=15)
     state.the_search_runs_on(until=1, place=0)
     assert [leader.may_go_on for leader in state.search.leaderboard.leaders] == [True] * 3
+    leaders = [(s.proposal.id, s.objective) for s in state.search.leaderboard.leaders]
     state.the_run_is_resumed(more=0, slots=1, written=0)
+    assert [(s.proposal.id, s.objective) for s in state.search.leaderboard.leaders] == leaders
     assert state.winners_files()
     state.the_winner_has_its_weights()
 

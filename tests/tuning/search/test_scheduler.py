@@ -143,7 +143,7 @@ def test_resuming_repeats_nothing_and_may_add_trials(local):
     assert len(local.fits("joint")) == 6
     assert done.isdisjoint(local.fits("joint"))
     assert scores(first).items() <= scores(more).items()
-    with pytest.raises(UserError, match=r"seed was 0 and is now 1; space\.model was coop"):
+    with pytest.raises(UserError, match="other data or folds: seed was 0 and is now 1"):
         local({"model": "mvcbm"}, seed=1)
 
 

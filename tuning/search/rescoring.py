@@ -1,0 +1,91 @@
+"""Scoring a run's finished fits anew from their predictions, when its metric or objective changes.
+
+The new entries have keys of their own, so the old ones are there if the change is taken back.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+
+from cbmtune.cbm.evaluation.metrics import Array, Measured
+from cbmtune.cbm.evaluation.scoring import (
+    CONCEPT_AUROC,
+    INTERVENTION_AREA,
+    Prediction,
+    Scorer,
+    objective,
+)
+from cbmtune.tuning.outputs.progress import say
+from cbmtune.tuning.outputs.text import counted
+from cbmtune.tuning.spec.sweep_spec import Spec
+from cbmtune.tuning.state import artifacts
+from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
+from cbmtune.tuning.state.ledger import Fit, Ledger
+from cbmtune.tuning.state.run import Run
+
+
+def scored(measured: dict[str, Measured], spec: Spec, epoch: int) -> tuple[float, dict[str, Array]]:
+    """A fit's objective at an epoch, and the arrays from which the corrected score is made."""
+    goal, metric = objective(measured, spec.metric, spec.concept_weight), measured[spec.metric]
+    arrays = {"metric": metric.influence, "objective": goal.influence}
+    arrays |= {"by_class": metric.by_class} if metric.by_class.size > 2 else {}
+    return float(goal.value), {f"{n}.{epoch}": a.astype(np.float32) for n, a in arrays.items()}
+
+
+def rescore(leaderboard: Leaderboard) -> None:
+    """Enter every missing fit that an earlier scoring has the predictions of."""
+    run, ledger = leaderboard.run, Ledger(leaderboard.run.store)
+    scorer = cache(lambda: Scorer(run.dataset(), run.read_folds(), run.pools_concepts))
+    missing = [each for s in leaderboard.open.values() for each in _earlier_fits(leaderboard, s)]
+    weights = set(run.store.list(f"{artifacts.FOLDER}/") if missing else ())
+    for result, key, earlier in missing:
+        if key in leaderboard.fits or not _suffices(earlier, result, run):
+            continue
+        with suppress(KeyError):  # Of large data, the ledger has no predictions.
+            fit, arrays = _rescored(earlier, result, scorer, run)
+            for epoch in fit.epochs:
+                if (name := artifacts.weights_name(earlier.key, epoch)) in weights:
+                    run.store.write(artifacts.weights_name(key, epoch), run.store.read(name))
+            ledger.enter(fit := fit.model_copy(update={"key": key}), arrays)
+            leaderboard.enter([fit])
+    if again := {key for _, key, _ in missing} - leaderboard.fits.keys():
+        say(f"{counted(len(again), 'fit')} must train again to be given the new score.")
+
+
+def _earlier_fits(
+    leaderboard: Leaderboard, result: TrialResult
+) -> Iterator[tuple[TrialResult, str, Fit]]:
+    """Each missing fit's key, with that fit under any earlier scoring."""
+    run, config = leaderboard.run, result.config
+    for scoring in run.scorings:
+        for fold, key in enumerate(result.keys):
+            then = run.key(config, config.stages[-1], fold, result.proposal.epochs, scoring)
+            if key not in leaderboard.fits and then in leaderboard.fits:
+                yield result, key, leaderboard.fits[then]
+
+
+def _suffices(fit: Fit, result: TrialResult, run: Run) -> bool:
+    """Scores with corrected concepts take the model's weights, and not only its predictions."""
+    lacks = run.scoring.intervenes and INTERVENTION_AREA not in fit.scores
+    return run.spec.metric != INTERVENTION_AREA and not (lacks and result.config.kind.competes)
+
+
+def _rescored(
+    fit: Fit, result: TrialResult, scorer: Callable[[], Scorer], run: Run
+) -> tuple[Fit, dict[str, Array]]:
+    if fit.cause:
+        return fit, {}
+    objectives = []
+    arrays = Ledger(run.store).arrays(fit.key, lambda n: n.startswith(("classes.", "concepts.")))
+    for epoch in fit.epochs:
+        prediction = Prediction(arrays[f"classes.{epoch}"], arrays[f"concepts.{epoch}"])
+        wanted = (run.spec.metric, CONCEPT_AUROC)
+        measured = scorer().measure(fit.fold, prediction, result.config.kind.competes, wanted)
+        value, own = scored(measured, run.spec, epoch)
+        objectives.append(value)
+        arrays |= own
+    kept = fit.scores if run.scoring.intervenes else measured
+    scores = {name: fit.scores[name] for name in fit.scores if name in kept}
+    return fit.model_copy(update={"objective": tuple(objectives), "scores": scores}), arrays
