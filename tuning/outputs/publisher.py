@@ -74,6 +74,8 @@ class Publisher:
             | {"planned": planned, "fits": len(leaderboard.fits), "folds": run.folds}
             | {"subjects": len(self.dataset)},
             nested=nested,
+            started_from=run.origin.run if run.origin else None,
+            shared_subjects=run.origin.shared if run.origin else 0,
             pooled_concepts=self._pooled,
             unscored_concepts=self._unscored,
             left_out=self.dataset.left_out,

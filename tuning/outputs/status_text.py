@@ -52,7 +52,7 @@ def describe_run(results: Results, top: int = 10) -> str:
         lines.append(f"{summary.no_score} Do not quote the fold mean.")
     if summary.nested:
         lines.append(f"Nested {metric}: {_estimate(summary.nested.score, summary.nested.interval)}")
-    lines += concept_notes(summary)
+    lines += origin_notes(summary) + concept_notes(summary)
     if failed := next((row for row in results.leaderboard if row["cause"]), None):
         lines.append(f"Configuration {failed['id']} failed in {failed['cause']}")
     ended = summary.state in ("finished", "out of time")
@@ -60,6 +60,15 @@ def describe_run(results: Results, top: int = 10) -> str:
     if rows and summary.state != "running":
         lines.append(f"Next: cbm-tune train {shlex.quote(results.out)} --out model")
     return "\n".join(lines)
+
+
+def origin_notes(summary: Summary) -> list[str]:
+    """A sentence on the selection that an earlier run made on the same subjects, if it did."""
+    note = (
+        f"{summary.started_from} chose the first configurations on {summary.shared_subjects:,} of "
+        f"these {summary.counts['subjects']:,} subjects. No score here is corrected for that."
+    )
+    return [printable(note)] if summary.shared_subjects else []
 
 
 def concept_notes(summary: Summary) -> list[str]:
@@ -112,7 +121,7 @@ def _comparisons(results: Results) -> list[str]:
 def _paper_table(rows: list[dict[str, str]]) -> str:
     rows = sorted(rows, key=lambda row: int(row["number"]))
     names = [name for name in _PAPER_COLUMNS if any(row[name] for row in rows)]
-    body = [[row["row"], *(_spread(row, name) for name in names)] for row in rows]
+    body = [[row["row"] or row["variant"], *(_spread(row, name) for name in names)] for row in rows]
     return text_table([["mean ± sd over folds", *names], *body])
 
 

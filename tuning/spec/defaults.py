@@ -8,8 +8,9 @@ import numpy as np
 
 from cbmtune.cbm.encoders.pretrained import TINY
 from cbmtune.cbm.precision import Precision
-from cbmtune.cbm.registry import INPUTS_ONLY, Value
+from cbmtune.cbm.registry import INPUTS_ONLY, Value, model_kind
 from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.spec.space import Space
 from cbmtune.tuning.spec.sweep_spec import Spec
 
 _STRONG, _QUICK = "vit_small_patch14_dinov2.lvd142m", "resnet18.tv_in1k"
@@ -77,10 +78,16 @@ def defaults_for(
         {name: value for name, value in (trained | own).items() if name not in spec.space}
         for own in (_FINALISTS * count)[:count]
     ]
-    references = [] if "model" in spec.space else _REFERENCES
-    if dataset.schema.variables:
-        references = [*references, {"model": INPUTS_ONLY}]
-    return Defaults(space, finalists, references)
+    return Defaults(space, finalists, _references(spec, dataset))
+
+
+def _references(spec: Spec, dataset: Dataset) -> list[dict[str, Value]]:
+    """Those that are not among the user's own models. They need a concept model to follow."""
+    models = Space(spec.space, {}, len(dataset.schema.classes)).listed("model")
+    if not (spec.references and any(model_kind(model).competes for model in models)):
+        return []
+    rows = [*_REFERENCES, {"model": INPUTS_ONLY}] if dataset.schema.variables else _REFERENCES
+    return [changes for changes in rows if changes["model"] not in models]
 
 
 def _finalist_count(gpus: int, folds: int) -> int:

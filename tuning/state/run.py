@@ -148,15 +148,15 @@ class Run(BaseModel):
         Its `epochs` and its `scoring` count only where they are not those that the run began with.
         """
         encoder = self.encoders[config.encoder]
-        settings = config.stage_settings(stage) | {
+        settings: dict[str, Any] = config.stage_settings(stage) | {
             "encoder": [encoder.architecture, encoder.digest]
         }
         if stage == "concepts":  # Independent and sequential training differ only above it.
             settings.pop("training", None)
         else:
             settings |= {"epochs": list(epochs)} if epochs else {}
-            if self.scorings and (scoring := scoring or self.scoring) != self.scorings[0]:
-                settings["scoring"] = list(scoring.model_dump().values())
+            if self.scorings and (own := scoring or self.scoring) != self.scorings[0]:
+                settings["scoring"] = own.model_dump()
         if config.model in self.encoders:  # The user's own, whose code is part of the key.
             settings["model"] = [config.model, self.encoders[config.model].digest]
         data = [self.fingerprint, self.folds_digest, fold]

@@ -80,6 +80,9 @@ class Summary(BaseModel):
     front: tuple[str, ...] = ()
     """Configurations that no other beats on all of `objectives`, best in the first one first."""
     nested: Nested | None = None
+    started_from: str | None = None
+    shared_subjects: int = 0
+    """The run that `from` named, and how many of these subjects it had too."""
     seconds: float = 0.0
     """Wall time of all the commands that made the run."""
     counts: dict[str, int]

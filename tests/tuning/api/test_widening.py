@@ -191,6 +191,25 @@ def test_named_configurations_go_first_once_and_on_top(sweep, local):
     assert len(local.fits("joint")) == 3
 
 
+@pytest.mark.parametrize(
+    ("models", "added"),
+    [
+        ("cem", {"standard", "true-concepts"}),
+        ("pcbm", {"standard", "true-concepts"}),
+        (["coop", "standard"], {"true-concepts"}),
+        ("mvbm", set()),
+    ],
+)
+def test_references_follow_the_models_that_the_user_names(sweep, local, models, added):
+    sweep({"model": models}, trials=2, references=True)
+    references = [s for s in results(local.out) if s.proposal.role == "reference"]
+    assert {s.config.model for s in references} == added
+    assert all(s.status == "complete" and s.config.lr < 0.1 for s in references)
+    sweep({"model": models, "size": 4}, trials=1, references=True)
+    sweep({"model": models, "size": 4}, trials=1, references=True)
+    assert not local.tasks
+
+
 def test_code_that_only_a_stored_search_names_is_not_run(sweep, local):
     sweep(COOP, **GRID)
     sweep(RATES, **GRID)
@@ -220,7 +239,8 @@ def test_a_run_starts_from_the_best_of_another(local, make_data, tmp_path):
     own = results(local.out)
     assert [s.config for s in own[:5]] == [c.model_copy(update={"epochs": 3}) for c in best]
     assert len(own) == 7 and {s.config.size for s in own} == {4}
-    assert read_run(found.out).origin.shared == 48  # Six of them are copies in another brightness.
+    assert found.summary.shared_subjects == 48  # Six of them are copies in another brightness.
+    assert "48 of these 60 subjects" in (local.out / "report.html").read_text()
 
     (tmp_path / "earlier/run.json").unlink()  # The new run has all that it needs of it.
     local(COOP | {"epochs": 3}, data=grown, trials=2, from_=str(tmp_path / "earlier"))

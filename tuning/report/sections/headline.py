@@ -7,7 +7,7 @@ import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import METRICS
 from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, GOALS
-from cbmtune.tuning.outputs.status_text import concept_notes
+from cbmtune.tuning.outputs.status_text import concept_notes, origin_notes
 from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report import plots
 from cbmtune.tuning.report.blocks import Block, Figure, Figures, Points, Section, Text
@@ -178,6 +178,7 @@ def _points(source: Source, winner: TrialResult, raw: float) -> Iterator[tuple[s
             f"In the search the winner scored {raw:.3f}. It was chosen on the same subjects, and "
             f"{verdict}. Quote the corrected {summary.corrected:.3f}.",
         )
+    yield from (("An earlier run", note) for note in origin_notes(summary))
     if nested := summary.nested:
         yield (
             "A second check",

@@ -114,12 +114,22 @@ def _search(source: Source) -> Iterator[str]:
         f"We tried {counted(len(source.ranked), 'configuration')} ({tally or 'none'}) with seed "
         f"{spec.seed}, maximising the fold mean of {objective_text(source)}."
     )
+    searches = source.run.searches.values()
+    samplers = listing(dict.fromkeys(_SAMPLERS[each.spec.sampler] for each in searches))
     sources = {
+        "named": "were set by hand",
+        "inherited": "were among the best of an earlier search",
         "paper": "started from the published settings, which may lie outside the search's ranges",
-        "sampled": f"came from {_SAMPLERS.get(spec.sampler, spec.sampler)}",
+        "sampled": f"came from {samplers}",
     }
     if told := [f"{roles[role]:,} {words}" for role, words in sources.items() if roles[role]]:
         yield f"Of these, {', and '.join(told)}."
+    if len(searches) > 1:
+        yield f"They were tried in {len(searches)} searches in turn, all on the same folds."
+    if metrics := {each.metric for each in source.run.scorings} - {spec.metric}:
+        yield f"We had also ranked them by {listing(map(metric_name, sorted(metrics)))}."
+    if origin := source.run.origin:
+        yield f"An earlier search on other data had seen {origin.shared:,} of these subjects."
     if references:
         yield f"That count includes {counted(references, 'reference model')} that could not win."
     if finalists := sum(s.finalist for s in source.ranked):
