@@ -6,10 +6,12 @@ import shlex
 import subprocess
 from itertools import pairwise
 from pathlib import Path
+from typing import Literal
 from unittest.mock import Mock
 
 import pytest
 import yaml
+from pydantic import BaseModel, NonNegativeInt
 
 ROOT = Path(__file__).parents[3]
 DEPLOY = ROOT / "cluster" / "deploy"
@@ -111,6 +113,40 @@ def test_rays_autoscaler_reads_the_rayjobs_cluster():
         1,
         8,
     )
+
+
+def test_the_rayjob_has_the_fields_and_types_that_kuberay_takes():
+    """The models hold the fields that we use, as KubeRay's CRDs define them. Look up a new one."""
+
+    class Strict(BaseModel, strict=True, extra="forbid"):
+        pass
+
+    class Head(Strict):
+        rayStartParams: dict[str, str] = {}
+        template: dict[Literal["spec"], dict]
+
+    class Workers(Head):
+        groupName: str
+        replicas: int = 0
+        minReplicas: int
+        maxReplicas: int
+
+    class Cluster(Strict):
+        rayVersion: str = ""
+        authOptions: dict[Literal["mode"], Literal["disabled", "token"]] = {}
+        enableInTreeAutoscaling: bool = False
+        headGroupSpec: Head
+        workerGroupSpecs: list[Workers] = []
+
+    class Job(Strict):
+        entrypoint: str = ""
+        backoffLimit: NonNegativeInt = 0
+        shutdownAfterJobFinishes: bool = False
+        rayClusterSpec: Cluster
+
+    job = yaml.safe_load((DEPLOY / "rayjob.yaml").read_text())
+    assert (job["apiVersion"], job["kind"]) == ("ray.io/v1", "RayJob")
+    assert Job.model_validate(job["spec"]).rayClusterSpec.authOptions == {"mode": "token"}
 
 
 def test_the_rayjobs_pods_fit_the_kubernetes_schema():
