@@ -122,7 +122,7 @@ def test_the_rayjob_has_the_fields_and_types_that_kuberay_takes():
         pass
 
     class Head(Strict):
-        rayStartParams: dict[str, str] = {}
+        rayStartParams: dict[str, str]
         template: dict[Literal["spec"], dict]
 
     class Workers(Head):
@@ -133,10 +133,10 @@ def test_the_rayjob_has_the_fields_and_types_that_kuberay_takes():
 
     class Cluster(Strict):
         rayVersion: str = ""
-        authOptions: dict[Literal["mode"], Literal["disabled", "token"]] = {}
+        authOptions: dict[Literal["mode"], Literal["disabled", "token"]]
         enableInTreeAutoscaling: bool = False
         headGroupSpec: Head
-        workerGroupSpecs: list[Workers] = []
+        workerGroupSpecs: list[Workers]
 
     class Job(Strict):
         entrypoint: str = ""
