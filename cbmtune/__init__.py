@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cbmtune.cbm.saved.model import Model
+    from cbmtune.cbm.saved.own_loop.module import ConceptModel, Output
+    from cbmtune.cbm.saved.own_loop.subjects import Batch, Subjects
+    from cbmtune.cbm.saved.own_loop.torch_parts import TorchParts, TrainingStage
     from cbmtune.cluster.errors import UserError
     from cbmtune.datasets.api import import_data, inspect
     from cbmtune.tuning.api.best import best
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from cbmtune.tuning.api.predict import predict
     from cbmtune.tuning.api.predict_many import predict_data, predict_files
     from cbmtune.tuning.api.sweep import sweep
+    from cbmtune.tuning.api.torch_parts import torch_parts
     from cbmtune.tuning.api.train import train
     from cbmtune.tuning.outputs.dataframes import frames
     from cbmtune.tuning.report import report
@@ -26,7 +30,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batch",
+    "ConceptModel",
     "Model",
+    "Output",
+    "Subjects",
+    "TorchParts",
+    "TrainingStage",
     "UserError",
     "best",
     "copy",
@@ -43,10 +53,14 @@ __all__ = [
     "serve",
     "status",
     "sweep",
+    "torch_parts",
     "train",
 ]
 
 _MODULES = {
+    "cbm.saved.own_loop.module": ("ConceptModel", "Output"),
+    "cbm.saved.own_loop.subjects": ("Batch", "Subjects"),
+    "cbm.saved.own_loop.torch_parts": ("TorchParts", "TrainingStage"),
     "cbm.saved.model": ("Model",),
     "cluster.errors": ("UserError",),
     "datasets.api": ("import_data", "inspect"),
@@ -62,6 +76,7 @@ _MODULES = {
     "tuning.serve.server": ("serve",),
     "tuning.state.summary": ("status",),
     "tuning.api.best": ("best",),
+    "tuning.api.torch_parts": ("torch_parts",),
     "tuning.api.train": ("train",),
 }
 

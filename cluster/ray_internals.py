@@ -20,6 +20,8 @@ DEFAULT_CLUSTER_FILE = "ray/ray_current_cluster"
 DRIVER_VARIABLES = ("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")
 """The environment variables that `ray.init` sets and `ray.shutdown` leaves behind."""
 JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+SHARED_GPUS_VARIABLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
+"""Set for a job that reserves nothing, and therefore sees all the GPUs of its node."""
 
 # Nobody can look at a private cluster, so it keeps no logs for drivers, metrics or task history.
 UNMONITORED_NODE = {
@@ -88,6 +90,12 @@ def driver_settings(*, loopback: bool) -> Iterator[None]:
 def job_runtime_env() -> dict[str, Any]:
     """The runtime environment of the submitted job that this process is, before `ray.init`."""
     return json.loads(os.environ.get(JOB_CONFIG_VARIABLE, "{}")).get("runtime_env") or {}
+
+
+def is_job_without_gpu() -> bool:
+    """Whether this process is a submitted job, and `--entrypoint-num-gpus` has reserved it none."""
+    reserves = SHARED_GPUS_VARIABLE not in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES")
+    return JOB_CONFIG_VARIABLE in os.environ and not reserves
 
 
 def is_uploaded(folder: Path) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cbmtune import __version__
-from cbmtune.cbm.config import Config
+from cbmtune.cbm.config import Config, Stage
 from cbmtune.cbm.devices import default_device
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.interventions.bottleneck import Bottleneck, Ensemble, Scale
@@ -28,53 +28,64 @@ from cbmtune.datasets.copies import signatures
 from cbmtune.datasets.dataset import Dataset
 
 
+def stage_epochs(config: Config, stage: Stage) -> int:
+    return config.concept_epochs if stage == "concepts" else config.epochs
+
+
+def require_finite(stack: Stack) -> float:
+    """The loss in a lone member's last epoch."""
+    if not np.isfinite(loss := stack.losses()[0]):
+        raise UserError(f"Training diverged in epoch {stack.epoch}. Lower the learning rate.")
+    return loss
+
+
+def _train(stack: Stack, epochs: int) -> None:
+    for epoch in range(1, epochs + 1):
+        stack.train(epoch)
+        require_finite(stack)
+
+
 def refit(
     config: Config,
     dataset: Dataset,
     pretrained: Pretrained,
     seed: int,
-    on_epoch: Callable[[], object] = lambda: None,
+    train: Callable[[Stack, int], None] = _train,
     precision: Precision | None = None,
     on_progress: OnProgress = lambda *_: None,
     folds: Sequence[LogitMoments] = (),
 ) -> Model:
     """Train on every subject, in `precision` or else in the one that is quickest here.
 
-    The model's logits are rescaled to those of the `folds`, if any are given.
+    `train` takes a stage's stack to a number of epochs. The model's logits are rescaled to those
+    of the `folds`, if any are given.
     """
     device = default_device()
     inputs = FeatureCache(dataset, precision or native_precision(device.type == "cuda"), device)
     inputs.on_progress = on_progress
+    member, trained = Member(config, np.arange(len(dataset)), (seed,)), list[Stack]()
     # Training seeds torch's global generators, which are the caller's.
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        weights, scale, moments = _fit(config, inputs, pretrained, seed, on_epoch)
-        model = assemble(config, inputs, pretrained, [(weights, scale)])
+        for stage in config.stages:
+            trained.append(
+                start_stage([member], stage, inputs, pretrained, lambda: target_inputs(trained[0]))
+            )
+            train(trained[-1], stage_epochs(config, stage))
+        stages = [stack.weights(0) for stack in trained]
+        model, moments = from_weights(member, inputs, pretrained, stages)
     card = model.card.model_copy(update={"rescaling": rescaling(moments, folds)})
     return replace(model, card=card)
 
 
-def _fit(
-    config: Config,
-    inputs: FeatureCache,
-    pretrained: Pretrained,
-    seed: int,
-    on_epoch: Callable[[], object],
-) -> tuple[Weights, Scale, LogitMoments]:
-    everyone = np.arange(len(inputs.dataset))
-    member, trained = Member(config, everyone, (seed,)), list[Stack]()
-    for stage in config.stages:
-        stack = start_stage([member], stage, inputs, pretrained, lambda: target_inputs(trained[0]))
-        epochs = config.concept_epochs if stage == "concepts" else config.epochs
-        for epoch in range(1, epochs + 1):
-            stack.train(epoch)
-            if not np.isfinite(stack.losses()[0]):
-                raise UserError(f"Training diverged in epoch {epoch}. Lower the learning rate.")
-            on_epoch()
-        trained.append(stack)
-    whole = restore(member, "joint", inputs, pretrained, (stack.weights(0) for stack in trained))
-    [logits] = whole.predict([everyone])
-    scale = Bottleneck.of(whole, 0, logits, everyone[:0]).scale
-    return whole.weights(0), scale, LogitMoments.of(logits.classes)
+def from_weights(
+    member: Member, inputs: FeatureCache, pretrained: Pretrained, stages: Sequence[Weights]
+) -> tuple[Model, LogitMoments]:
+    """The model of a member that has learnt from every subject, from its stages' weights."""
+    whole = restore(member, "joint", inputs, pretrained, stages)
+    [logits] = whole.predict([member.subjects])
+    scale = Bottleneck.of(whole, 0, logits, member.subjects[:0]).scale
+    model = assemble(member.config, inputs, pretrained, [(whole.weights(0), scale)])
+    return model, LogitMoments.of(logits.classes)
 
 
 def with_effects(model: Model, dataset: Dataset, folds: Sequence[Bottleneck]) -> Model:
@@ -83,7 +94,8 @@ def with_effects(model: Model, dataset: Dataset, folds: Sequence[Bottleneck]) ->
     if not card.config.kind.has_concepts:
         return model
     decode, offsets = dataset.decoder(*card.config.framing), dataset.offsets.tolist()
-    own = effects(model.encode_subjects(decode(offsets[at], offsets[at + 1]) for at in chosen))
+    subjects = (decode(offsets[at], offsets[at + 1]) for at in chosen)
+    own = effects(model.encode_subjects(subjects, variables=dataset.variables[chosen]))
     each = [effects(Ensemble([fold], card.decision)) for fold in folds]
     listed = tuple(list_effects(card.meaning, own, each))
     return replace(model, card=card.model_copy(update={"effects": listed}))

@@ -118,21 +118,40 @@ class Truth:
 
     def __call__(self, subjects: Tensor, real: Tensor) -> Targets:
         """The targets of `subjects` [steps, parts, B], of which `real` are not padding."""
+        signs = self.signs.index_select(0, subjects.flatten()).view(*subjects.shape, -1)
+        numbers, noise = (None if x is None else x[subjects] for x in (self.numbers, self.noise))
+        return self._targets(self.labels[subjects], signs, numbers, noise, real)
+
+    def of_values(self, labels: Tensor, concepts: Tensor, noise: Tensor) -> Targets:
+        """The targets of any subjects, from `labels` [steps, parts, B] and values [..., B, K]."""
+        signs = ((concepts == 1).float() - (concepts == 0).float()) * ~self.continuous
+        noisy = noise if noise.any() else None
+        return self._targets(
+            labels, signs, concepts, noisy, torch.ones_like(labels, dtype=torch.bool)
+        )
+
+    def _targets(
+        self,
+        classes: Tensor,
+        signs: Tensor,
+        numbers: Tensor | None,
+        noise: Tensor | None,
+        real: Tensor,
+    ) -> Targets:
         real = real[..., None]
-        labels = self.classes[self.parts, self.labels[subjects]] * real
-        signs = self.signs.index_select(0, subjects.flatten()).float()
-        signs = signs.view(*subjects.shape, -1).mul_(real.float())
+        labels = self.classes[self.parts, classes] * real
+        signs = signs.float().mul_(real.float())
         values, known = signs.relu(), signs.abs()
         weights = (values * self.present).addcmul_(known - values, self.absent)
         weights *= labels.sum(-1, keepdim=True)
-        if self.numbers is not None:
-            numbers = (self.numbers[subjects] - self.centre) / self.spread
+        if numbers is not None:
+            numbers = (numbers - self.centre) / self.spread
             measured = self.continuous & real & ~numbers.isnan()
             values = torch.where(measured, numbers, values)
             known, weights = known + measured, weights + measured
         noisy = values
-        if self.noise is not None:
-            noisy = values + self.noise[subjects]
+        if noise is not None:
+            noisy = values + noise
             noisy = torch.where(self.continuous, noisy, noisy.clamp(0, 1))
         nothing = labels[:, :, :0]
         return Targets(

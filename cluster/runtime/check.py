@@ -3,7 +3,6 @@
 import os
 import platform
 import socket
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +14,6 @@ from cbmtune.cluster.runtime.connect import connect
 from cbmtune.cluster.runtime.nodes import living_nodes, on_nodes
 from cbmtune.cluster.runtime.visibility import require_visible
 from cbmtune.cluster.storage.paths import cache_home
-from cbmtune.cluster.storage.store import SCRATCH
 from cbmtune.cluster.storage.uris import open_store
 
 PACKAGES = ("ray", "torch", "torchvision", "timm", "numpy", "pyarrow")
@@ -109,6 +107,4 @@ def _read(uri: str) -> None:
 
 
 def _write(uri: str) -> None:
-    store, name = open_store(uri), f"{SCRATCH}{uuid.uuid4().hex}"
-    store.write(name, b"")
-    store.delete(name)
+    open_store(uri).require_writable()

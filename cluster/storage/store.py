@@ -1,6 +1,7 @@
 """The interface of a folder and of an S3 prefix. Names are relative paths, joined by `/`."""
 
 import builtins
+import uuid
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -53,6 +54,11 @@ class Store(ABC):
     @abstractmethod
     def download(self, name: str, target: Path) -> None:
         """Like `read`, into a local file that appears only when it is whole."""
+
+    def require_writable(self) -> None:
+        """Write a file and delete it, which raises a StorageError if that cannot be done."""
+        self.write(name := f"{SCRATCH}{uuid.uuid4().hex}", b"")
+        self.delete(name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.uri!r})"

@@ -68,6 +68,17 @@ def test_the_jobs_runtime_environment(monkeypatch):
     assert ray_internals.job_runtime_env() == {"py_modules": ["a"]}
 
 
+def test_whether_a_job_has_reserved_a_gpu(monkeypatch):
+    from ray._private.accelerators.nvidia_gpu import NOSET_CUDA_VISIBLE_DEVICES_ENV_VAR
+
+    assert not ray_internals.is_job_without_gpu()
+    monkeypatch.setenv(ray_internals.JOB_CONFIG_VARIABLE, "{}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert not ray_internals.is_job_without_gpu()
+    monkeypatch.setenv(NOSET_CUDA_VISIBLE_DEVICES_ENV_VAR, "1")
+    assert ray_internals.is_job_without_gpu()
+
+
 def test_the_folder_of_an_uploaded_job(tmp_path):
     from ray._private.parameter import RayParams
     from ray._private.runtime_env.working_dir import WorkingDirPlugin

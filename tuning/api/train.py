@@ -2,26 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cbmtune.cbm.config import Config, complete
-from cbmtune.cbm.encoders.pretrained import Pretrained, find_for, find_pretrained
+from cbmtune.cbm.config import ENGINE, digest
 from cbmtune.cbm.evaluation.calibration import Aim
-from cbmtune.cbm.plugins import is_import_path, require_consent
+from cbmtune.cbm.plugins import code_digest, is_import_path
+from cbmtune.cbm.precision import native_precision
+from cbmtune.cbm.saved.place import model_store
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import StorageError, UserError
-from cbmtune.cluster.storage.paths import resolve_output
-from cbmtune.cluster.storage.uris import open_store
-from cbmtune.datasets.dataset import Dataset, open_dataset
+from cbmtune.cluster.storage.uris import Store
+from cbmtune.datasets.dataset import BUILTIN
 from cbmtune.datasets.in_use import in_use
-from cbmtune.datasets.shifts.shift import Shift, shifted
-from cbmtune.tuning.outputs.choice import choose
-from cbmtune.tuning.outputs.progress import progress, say
-from cbmtune.tuning.spec.sweep_spec import read_yaml
+from cbmtune.tuning.api.configuration import Configuration, Source, resolve
+from cbmtune.tuning.execution.gpu_job import ran_on_gpu
+from cbmtune.tuning.outputs.progress import phases, say
+from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state.leaderboard import LEADERS
 from cbmtune.tuning.state.run import read_run
-from cbmtune.tuning.state.summary import Best
 
 if TYPE_CHECKING:
     from cbmtune.cbm.saved.model import Model
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def train(
-    source: str | Path,
+    source: Source,
     out: str | Path,
     overwrite: bool = False,
     trust: bool = False,
@@ -44,53 +44,44 @@ def train(
 ) -> "Model":
     """Refit on all development subjects, or take the `ensemble` of the folds, and save the model.
 
-    `source` is a run, or a YAML file as `best` prints it; `id`, `variant` and `point` choose as
-    they do there. The threshold is set to reach `sensitivity` or `specificity` out of fold. Other
-    keywords override `data`, `seed` or any setting. `trust` lets a run import its own code.
+    `source` is a run, what `best` returns, or a YAML file as `best` prints it; `id`, `variant` and
+    `point` choose as they do there. The threshold is set to reach `sensitivity` or `specificity`
+    out of fold. Other keywords override `data`, `seed` or any setting. `trust` lets a run import
+    its own code. A training that was stopped goes on from its checkpoint in `out`.
     """
     aim = _aim(sensitivity=sensitivity, specificity=specificity)
-    run = None if Path(source).suffix in (".yaml", ".yml") else read_run(source)
-    if not run and (id, variant, point) != (None, None, None):
-        raise UserError(f"{source} is one configuration. Give a run to choose from.")
-    chosen = (
-        choose(run, id, variant, point) if run else validate(Best, read_yaml(source), str(source))
-    )
-    overrides = {key.removeprefix("space."): value for key, value in overrides.items()}
-    chosen = _overridden(chosen, overrides, str(source))
-
-    store = open_store(resolve_output(str(out)))
-    if not overwrite and store.exists("model.json"):
-        raise UserError(f"{store.uri} already holds a model. Choose another, or pass --overwrite.")
-    dataset = _dataset(chosen, str(source))
-    config = complete(chosen.settings, len(dataset.schema.classes))
-    if aim and len(dataset.schema.classes) > 2:
+    store = model_store(out, overwrite)
+    own = resolve(source, trust, id, variant, point, overrides)
+    if aim and len(own.dataset.schema.classes) > 2:
         raise UserError(
-            f"--{aim.rate} needs two classes, and {dataset.uri} has more. Leave it out."
+            f"--{aim.rate} needs two classes, and {own.dataset.uri} has more. Leave it out."
         )
-    if run:
-        require_consent([config.model, config.encoder], trust, str(source))
-    staged = run is not None and not overrides.keys() & {"model", "encoder"}
-    pretrained = run.pretrained(config) if run and staged else find_for(config)
-    if staged and is_import_path(code := pretrained.architecture):
-        require_consent([code], trust, str(source))
-        # A run holds no copy of the user's own encoder, which may have changed since.
-        pretrained = pretrained.model_copy(update={"digest": find_pretrained(code).digest})
-
-    validated, untested = _cross_validated(chosen, config, dataset, pretrained)
+    validated, untested = _cross_validated(own)
     if not validated and (aim or ensemble):
         raise UserError(
             f"--{aim.rate if aim else 'ensemble'} needs this configuration's folds, and there are "
             f"none, because {untested}. Leave it out, or run a sweep of the configuration."
         )
     if validated and ensemble:
-        _require_fold_models(validated, chosen.seed)
+        _require_fold_models(validated, own.chosen.seed)
     found: dict[str, object] = {"ensemble": ensemble, "untested": untested}
     if validated:
         found["decision"], found["evidence"] = validated.decision(aim)
-    with in_use(dataset.uri):
-        model = _model(config, dataset, pretrained, chosen.seed, validated, found)
-    model.save(store)
-    return model
+    work = partial(_train, own, validated, found, store)
+    gpus = own.run.spec.resources.gpus if own.run else None
+    with in_use(own.dataset.uri):
+        if gpus == 0 or not ran_on_gpu(work, _places(own, store), wait=bool(gpus)):
+            return work()
+    from cbmtune.cbm.saved.model import Model
+
+    return Model.load(store.uri, trust=True)
+
+
+def _places(own: Configuration, out: Store) -> dict[str, str]:
+    """What a node must see to train."""
+    places = {"out": out.uri, "data": own.dataset.uri, "The run": own.run and own.run.store.uri}
+    places["encoder"] = own.pretrained.location.rpartition("/")[0]
+    return {name: uri for name, uri in places.items() if uri and uri != BUILTIN}
 
 
 def _aim(**rates: float | None) -> Aim | None:
@@ -100,44 +91,21 @@ def _aim(**rates: float | None) -> Aim | None:
     return validate(Aim, given[0], f"--{given[0]['rate']}") if given else None
 
 
-def _overridden(chosen: Best, overrides: Mapping[str, Any], source: str) -> Best:
-    own: dict[str, Any] = {key: overrides[key] for key in ("data", "seed") if key in overrides}
-    settings = chosen.settings | {key: overrides[key] for key in overrides if key not in own}
-    if "data" in own:
-        own |= {"data": str(own["data"]), "fingerprint": None}
-    if "seed" in own and chosen.shift:  # The seed draws the shift.
-        own["fingerprint"] = None
-    checked = validate(Config, settings, source).model_dump(by_alias=True)
-    own["settings"] = {name: checked[name] for name in settings}
-    return validate(Best, chosen.model_dump() | own, "train")
-
-
-def _dataset(chosen: Best, source: str) -> Dataset:
-    dataset = shifted(open_dataset(chosen.data), validate(Shift, chosen.shift, source), chosen.seed)
-    if chosen.fingerprint not in (None, dataset.fingerprint):
-        raise UserError(
-            f"{dataset.uri} has changed since the sweep. "
-            f"To train on it as it is, add data={dataset.uri}"
-        )
-    return dataset
-
-
-def _cross_validated(
-    chosen: Best, config: Config, dataset: Dataset, pretrained: Pretrained
-) -> tuple["CrossValidatedModel | None", str]:
+def _cross_validated(own: Configuration) -> tuple["CrossValidatedModel | None", str]:
     """The run's record of exactly this configuration, or else why there is none."""
     from cbmtune.tuning.worker.fold_models import CrossValidatedModel
 
+    chosen = own.chosen
     if not (chosen.run and chosen.id):
-        return None, "its file names no run"
+        return None, "its configuration names no run"
     try:
-        validated = CrossValidatedModel.of(read_run(chosen.run), chosen.id, dataset)
+        validated = CrossValidatedModel.of(read_run(chosen.run), chosen.id, own.dataset)
     except StorageError:
         raise
     except UserError as error:
         say(str(error))
         return None, "the run, or this configuration in it, was not found"
-    difference = validated.difference(config, pretrained)
+    difference = validated.difference(own.config, own.pretrained)
     return None if difference else validated, difference
 
 
@@ -152,41 +120,41 @@ def _require_fold_models(validated: "CrossValidatedModel", seed: int) -> None:
         )
 
 
-def _model(
-    config: Config,
-    dataset: Dataset,
-    pretrained: Pretrained,
-    seed: int,
+def _train(
+    own: Configuration,
     validated: "CrossValidatedModel | None",
     found: Mapping[str, object],
+    store: Store,
 ) -> "Model":
-    """The ensemble or the refit, with `found` on its card."""
+    """Make and save the ensemble or the refit, with `found` on its card."""
     from cbmtune.cbm.devices import default_device
     from cbmtune.cbm.saved.refit import assemble, refit, with_effects
     from cbmtune.cbm.training.features import FeatureCache
+    from cbmtune.tuning.worker.resumable_refit import ResumableRefit
 
+    config, dataset, pretrained, seed = own.config, own.dataset, own.pretrained, own.chosen.seed
+    device = default_device()
     # The threshold was learnt in the run's precision.
-    precision = validated.run.precision if validated else None
-    inputs = FeatureCache(dataset, precision or "float32", default_device())
-    folds = list(validated.folds(inputs)) if validated and validated.has_weights else []
-    if found["ensemble"]:
-        members = [(fold.weights, fold.bottleneck.scale) for fold in folds]
-        model = assemble(config, inputs, pretrained, members)
-    else:
-        total = config.epochs + config.concept_epochs * (config.stages[0] == "concepts")
-        with progress("epochs") as update:
-            done = iter(range(1, total + 1))
-            update(0, total)
-
-            def on_progress(phase: str, rows: int, of: int) -> None:
-                update(0, total, f"{phase} {rows / of:.0%}")
-
-            def on_epoch() -> None:
-                update(next(done), total)
-
+    precision = validated.run.precision if validated else native_precision(device.type == "cuda")
+    inputs = FeatureCache(dataset, precision, device)
+    code = is_import_path(config.model) and code_digest(config.model)
+    weights = [pretrained.architecture, pretrained.digest, code]
+    key = digest([ENGINE, dataset.fingerprint, seed, config.settings(), weights])
+    with phases() as show:
+        inputs.on_progress, folds = show, []
+        for fold in validated.folds(inputs) if validated and validated.has_weights else ():
+            folds.append(fold)
+            show("fold models", len(folds), own.run.folds if own.run else 0)
+        seconds = (own.run.spec if own.run else Spec()).checkpoint_seconds
+        trainer = ResumableRefit(store, key, seconds, show)
+        if found["ensemble"]:
+            members = [(fold.weights, fold.bottleneck.scale) for fold in folds]
+            model = assemble(config, inputs, pretrained, members)
+        else:
             moments = [fold.moments for fold in folds]
-            model = refit(
-                config, dataset, pretrained, seed, on_epoch, precision, on_progress, moments
-            )
+            model = refit(config, dataset, pretrained, seed, trainer, precision, show, moments)
     model = replace(model, card=model.card.model_copy(update=found))
-    return with_effects(model, dataset, [fold.bottleneck for fold in folds])
+    model = with_effects(model, dataset, [fold.bottleneck for fold in folds])
+    model.save(store)
+    trainer.clear()
+    return model

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Protocol
 
@@ -17,6 +17,10 @@ _LINE_EVERY = 10.0
 
 class Update(Protocol):
     def __call__(self, done: float, total: float, remark: str = "") -> None: ...
+
+
+class Show(Protocol):
+    def __call__(self, phase: str, done: float, total: float, remark: str = "") -> None: ...
 
 
 @contextmanager
@@ -60,6 +64,22 @@ def progress(unit: str, deadline: float = math.inf, even: bool = True) -> Iterat
         yield lambda done, total, remark="": bar.update(
             task, completed=done, total=total, description=line(done, total, remark)
         )
+
+
+@contextmanager
+def phases() -> Iterator[Show]:
+    """`progress` for work in phases, each of which gets its own count and time left."""
+    current: dict[str, Update] = {}
+    with ExitStack() as stack:
+
+        def show(phase: str, done: float, total: float, remark: str = "") -> None:
+            if phase not in current:
+                stack.close()
+                current.clear()
+                current[phase] = stack.enter_context(progress(phase))
+            current[phase](done, total, remark)
+
+        yield show
 
 
 def say(text: str) -> None:
