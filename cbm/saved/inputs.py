@@ -33,13 +33,15 @@ def from_files(card: Card, sources: Sequence[Source]) -> Array:
     return framed_views(views, steps, *card.config.framing)
 
 
-def one_subject(card: Card, images: Sequence[File], masks: Sequence[File]) -> list[Source]:
-    """One subject's images, each with its masks."""
+def one_subject(
+    card: Card, images: Sequence[File], masks: Sequence[File], by_name: bool = True
+) -> list[Source]:
+    """One subject's images, each with its masks: `by_name` if it can be, or else in order."""
     _require_one_subject(card, images, len(images) * max(1, card.preparation.patches))
     by_path = {mask.path: mask for mask in masks}
     if twin := next((mask for mask in masks if by_path[mask.path] != mask), None):
         raise UserError(f"Two different masks are named {twin.path}. Rename one.")
-    paired = pair_masks([image.path for image in images], [mask.path for mask in masks])
+    paired = pair_masks([image.path for image in images], [mask.path for mask in masks], by_name)
     return [
         Source(image, tuple(by_path[path] for path in own))
         for image, own in zip(images, paired, strict=True)

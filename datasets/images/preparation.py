@@ -103,14 +103,20 @@ def framed_views(
     return framed(pixels, masks if silhouette else None, size, zoom)
 
 
-def pair_masks(paths: Sequence[Path], masks: Sequence[Path]) -> list[Sequence[Path]]:
+def pair_masks(
+    paths: Sequence[Path], masks: Sequence[Path], by_name: bool = True
+) -> list[Sequence[Path]]:
     """The masks of each image: those named after it, or failing that one each, in order."""
     if len(paths) == 1 or not masks:
         return [masks for _ in paths]
     stems = [Path(Path(path).name.removesuffix(".gz")).stem.casefold() for path in paths]
 
     def named_in(name: str) -> list[str]:
-        return [stem for stem in stems if re.search(rf"(?<!\d){re.escape(stem)}(?!\d)", name)]
+        return [
+            stem
+            for stem in stems
+            if by_name and re.search(rf"(?<!\d){re.escape(stem)}(?!\d)", name)
+        ]
 
     owners = [max(named_in(Path(mask).name.casefold()), key=len, default=None) for mask in masks]
     if len(set(stems)) == len(stems) and set(owners) == set(stems):

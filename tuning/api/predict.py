@@ -1,6 +1,6 @@
-"""`predict`: a saved model's answer for one subject's raw files."""
+"""`predict`: a saved model's answer for one subject's raw images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.given_variables import Reading, Typed, read_variables, variable_columns
 from cbmtune.cbm.saved.inputs import from_files, one_subject
 from cbmtune.cbm.saved.model import Model
-from cbmtune.datasets.images.frames import File
+from cbmtune.datasets.images.in_memory import Images, as_files
 from cbmtune.datasets.schema import Concept
 
 
@@ -52,9 +52,9 @@ class Answer:
 
 def predict(
     model: Model | str | Path,
-    images: Sequence[str | Path],
+    images: Images,
     corrections: Mapping[str, str] | None = None,
-    masks: Sequence[str | Path] = (),
+    masks: Images = (),
     trust: bool = False,
     *,
     inputs: Typed | None = None,
@@ -62,14 +62,16 @@ def predict(
 ) -> Answer:
     """Predict for one subject from its raw views, with any concepts set to known values.
 
+    Each of `images` and `masks` is a path, a PIL image, or an array [H, W] or [H, W, 3] in RGB.
     `inputs` gives each of the model's clinical variables, or None for one that is not known.
     `maps` is a folder in which to draw where each concept was seen.
     """
     model = Model.open(model, trust)
     card, known = model.card, model.corrections(corrections or {})
     readings = read_variables(card, inputs or {})
-    paths = [images] if isinstance(images, str | Path) else images
-    sources = one_subject(card, *([File(Path(p)) for p in own] for own in (paths, masks)))
+    files, outlines = as_files(images, card.preparation), as_files(masks, card.preparation, True)
+    by_name = all(file.content is None for file in files + outlines)
+    sources = one_subject(card, files, outlines, by_name)
     pixels = from_files(card, sources)
     ensemble = model.encode_subjects([pixels], variables=[variable_columns(card, readings)])
     if maps is not None:

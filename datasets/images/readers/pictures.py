@@ -12,7 +12,8 @@ from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.images.frames import check_size
 from cbmtune.datasets.images.readers.base import ImageReader, Values
 
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")
+FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")
+DEEP_GREY = "deep grey"
 _TAG = ExifTags.Base
 _NOT_A_PAGE = 0b101  # TIFF's NewSubfileType: a reduced copy, or a transparency mask.
 _NETPBM_MAXIMUM = re.compile(rb"P[36](?:(?:\s|#.*\n)+(\d+)){3}")
@@ -25,7 +26,7 @@ class Picture(ImageReader):
     def __init__(self, stream: BinaryIO) -> None:
         self.stream, start = stream, stream.read(512)
         try:
-            self.image = image = Image.open(stream, formats=_FORMATS)
+            self.image = image = Image.open(stream, formats=FORMATS)
         except UnidentifiedImageError:
             if start.startswith((b"II*", b"MM\0*")):
                 raise ValueError(
@@ -41,7 +42,7 @@ class Picture(ImageReader):
         self.tags = dict(getattr(image, "tag_v2", {}))
         self.deep_colour = _is_deep_colour(image, start)
         if self.deep_colour or image.mode.startswith(("I", "F")):
-            self.kind = "deep colour" if self.deep_colour else "deep grey"
+            self.kind = "deep colour" if self.deep_colour else DEEP_GREY
         across, down = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
         # Programs write all sorts of densities into JPEG and BMP files, and viewers ignore them.
         if image.format in ("TIFF", "PNG") and down > 0 and 1 / 16 <= across / down <= 16:

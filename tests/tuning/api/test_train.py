@@ -63,6 +63,9 @@ def test_an_ensemble_is_the_runs_fold_models_on_one_frozen_encoder(
 
     no, yes = (cbmtune.predict(model, [tmp_path / "=47.png"], {"bright": v}) for v in ("no", "yes"))
     assert no.probabilities["yes"] < yes.probabilities["yes"]
+    with Image.open(tmp_path / "=47.png") as image:
+        for given in (image.convert("RGB"), [np.asarray(image)]):
+            assert cbmtune.predict(model, given, {"bright": "yes"}, maps=tmp_path / "maps") == yes
     said = json.loads(typed("predict", tmp_path / "model", tmp_path / "=47.png", "--json"))
     assert (said["calibrated"], said["threshold"]) == (True, 0.5)
     assert said["probabilities"]["yes"] == pytest.approx(mean[47, 1], abs=1e-4)
