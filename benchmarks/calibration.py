@@ -205,7 +205,8 @@ def trial(data: str, scenario: Scenario, spec: dict[str, Any], shuffled: bool, s
 
 
 def named_trial(data: str, name: str, trials: int, shuffled: bool, seed: int) -> Result:
-    return trial(data, SCENARIOS[name], {"trials": trials, "space": SPACE}, shuffled, seed)
+    spec = {"trials": trials, "references": False, "space": SPACE}
+    return trial(data, SCENARIOS[name], spec, shuffled, seed)
 
 
 def import_cells(folder: Path) -> str:

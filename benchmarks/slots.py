@@ -29,6 +29,7 @@ def run(folder: Path, slots: int, fits: int, seconds: float) -> pd.DataFrame:
         trials=fits // FOLDS,
         folds=FOLDS,
         prune=False,
+        references=False,
         space=SPACE,
         resources={"slots": slots, "cpus": 1},
     )

@@ -49,7 +49,7 @@ def _search(data: str, sampler: str, trials: int | None = None, **space: Any) ->
     shared |= {"target_layers": "16", "bottleneck": "probabilities"}
     return {
         **{"data": data, "sampler": sampler, "trials": trials, "folds": 5},
-        **{"concept_weight": 0, "prune": False, "space": shared | space},
+        **{"concept_weight": 0, "prune": False, "references": False, "space": shared | space},
     }
 
 

@@ -10,7 +10,7 @@ from natsort import natsorted
 
 from cbmtune.cbm.evaluation.calibration import Aim
 from cbmtune.cbm.evaluation.impurity import oracle_impurity
-from cbmtune.cbm.evaluation.metrics import METRICS, Array
+from cbmtune.cbm.evaluation.metrics import METRICS, Array, Measured
 from cbmtune.cbm.evaluation.scoring import Prediction, Scorer
 from cbmtune.cbm.maps.drawing import FileNames
 from cbmtune.cbm.maps.pointing import pointings
@@ -152,14 +152,20 @@ def _column(dataset: Dataset, name: str) -> tuple[str, Array]:
     return own, dataset.kept[own]
 
 
+def measure(card: Card, scorer: Scorer, prediction: Prediction) -> dict[str, Measured]:
+    """Every metric on a scorer's one fold, with the model's own threshold."""
+    labels, classes = scorer.labels[scorer.subjects[0]], prediction.classes
+    measured = scorer.measure(0, prediction, card.config.kind.competes)
+    return measured | {name: card.decision.measure(name, labels, classes) for name in METRICS}
+
+
 def _scores(
     card: Card, dataset: Dataset, subjects: Array, prediction: Prediction, specificity: float
 ) -> Scores:
     labels, classes = dataset.labels[subjects], prediction.classes
     groups = np.unique(dataset.groups[subjects], return_inverse=True)[1]
     scorer, called = Scorer(dataset, [subjects]), card.decision.labels(classes)
-    measured = scorer.measure(0, prediction, card.config.kind.competes)
-    measured |= {name: card.decision.measure(name, labels, classes) for name in METRICS}
+    measured = measure(card, scorer, prediction)
     rates = {}
     for at, name in list(enumerate(dataset.schema.classes))[classes.shape[1] == 2 :]:
         rates[name] = called_rates(labels == at, called == at, groups) | {

@@ -11,6 +11,7 @@ from cbmtune import __version__
 from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.cli import models, runs
 from cbmtune.tuning.cli.cluster import cluster_command
+from cbmtune.tuning.cli.compare import compare_command
 from cbmtune.tuning.cli.copy import copy_command
 from cbmtune.tuning.cli.data import import_command, inspect_command
 from cbmtune.tuning.cli.export import export_command
@@ -28,6 +29,7 @@ _COMMANDS = {
     "train": models.train_command,
     "predict": models.predict_command,
     "evaluate": models.evaluate_command,
+    "compare": compare_command,
     "interventions": models.interventions_command,
     "export": export_command,
     "serve": serve_command,

@@ -1,5 +1,6 @@
 """Comparing configurations: the corrected paired t-test, ties, and the Pareto front."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 from scipy.special import stdtr, stdtrit
 
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.evaluation.scoring import sign_of
+from cbmtune.cbm.evaluation.scoring import GOALS, sign_of
 from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Ledger
 from cbmtune.tuning.state.summary import Comparison
@@ -21,13 +22,19 @@ class Paired(NamedTuple):
     p: float
 
 
-def paired_test(differences: Array, overlap: float) -> Paired:
-    """The corrected t-test. `overlap` is validation over training subjects; 0 gives the plain."""
+def paired_test(differences: Array, overlap: float, ceiling: float = math.inf) -> Paired:
+    """The corrected t-test, of scores from 0 to `ceiling`. An `overlap` of 0 gives the plain."""
     n, mean = len(differences), float(differences.mean())
     error = float(np.sqrt((1 / n + overlap) * differences.var(ddof=1)))
     reach = float(stdtrit(n - 1, 1 - LEVEL / 2)) * error
     p = 2 * float(stdtr(n - 1, -abs(mean) / error)) if error else float(mean == 0)
-    return Paired((mean - reach, mean + reach), p)
+    return Paired((max(mean - reach, -ceiling), min(mean + reach, ceiling)), p)
+
+
+def fold_overlap(folds: Sequence[Array], subjects: int) -> float:
+    """Validation over training subjects, by which folds vary more than independent samples."""
+    held = float(np.mean([len(fold) for fold in folds]))
+    return held / (subjects - held) if len(folds) > 1 else 0.0
 
 
 def holm(p: Sequence[float]) -> list[float]:
@@ -61,8 +68,7 @@ class Comparator:
     def __init__(self, leaderboard: Leaderboard, folds: Sequence[Array], groups: Array) -> None:
         self.leaderboard, self.run = leaderboard, leaderboard.run
         self.complete = [s for s in leaderboard.ranked() if s.status == "complete"]
-        held = float(np.mean([len(fold) for fold in folds]))
-        self.overlap = held / (len(groups) - held) if len(folds) > 1 else 0.0
+        self.overlap = fold_overlap(folds, len(groups))
         self.group_of = np.unique(groups[folds[0]], return_inverse=True)[1]
 
     def variants(self) -> tuple[Comparison, ...]:
@@ -109,7 +115,8 @@ class Comparator:
 
     def _compare(self, result: TrialResult, against: TrialResult, tried: int) -> Comparison:
         differences = self._samples(result, "metric") - self._samples(against, "metric")
-        test = None if result is against else paired_test(differences, self.overlap)
+        ceiling = GOALS[self.run.spec.metric].ceiling
+        test = None if result is against else paired_test(differences, self.overlap, ceiling)
         return Comparison(
             id=result.proposal.id,
             variant=result.name,

@@ -43,7 +43,12 @@ def why_no_score(design: Design) -> str:
 
 
 def corrected(leaderboard: Leaderboard, design: Design) -> Estimate:
-    """The candidates are all pairs of configuration and epoch count that selection looked at."""
+    spec = leaderboard.run.spec
+    return corrected_score(candidates(leaderboard, design), GOALS[spec.metric], design, spec.seed)
+
+
+def candidates(leaderboard: Leaderboard, design: Design) -> Iterator[FoldScores]:
+    """Each fold's scores of all pairs of configuration and epoch count that selection saw."""
     run = leaderboard.run
     ended = [each for each in leaderboard.ranked() if each.ranks or each.status == "pruned"]
 
@@ -54,14 +59,11 @@ def corrected(leaderboard: Leaderboard, design: Design) -> Estimate:
         influence = np.zeros((len(values), len(design.folds[fold])), np.float32)
         return FoldScores(values[:, 0], influence, values[:, 0], influence, values)
 
-    def folds() -> Iterator[FoldScores]:
-        with progress("folds") as update:
-            for fold in range(run.folds):
-                update(fold, run.folds, "correcting the score")
-                parts = at_once(run.store, partial(read, fold), ended)
-                yield FoldScores(*map(np.concatenate, zip(*parts, strict=True)))
-
-    return corrected_score(folds(), GOALS[run.spec.metric], design, run.spec.seed)
+    with progress("folds") as update:
+        for fold in range(run.folds):
+            update(fold, run.folds, "correcting the score")
+            parts = at_once(run.store, partial(read, fold), ended)
+            yield FoldScores(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def nested(run: Run, dataset: Dataset, refits: Sequence[Leaderboard]) -> Nested | None:

@@ -56,7 +56,14 @@ def _resample(groups: Array, seed: int) -> tuple[Array, Array]:
 def corrected_score(
     folds: Iterable[FoldScores], metric: Metric, design: Design, seed: int
 ) -> Estimate:
-    """The mean over the rounds. With a single candidate, that is its fold mean.
+    """The mean over the rounds. With a single candidate, that is its fold mean."""
+    return corrected_rounds(folds, metric, design, seed)[0]
+
+
+def corrected_rounds(
+    folds: Iterable[FoldScores], metric: Metric, design: Design, seed: int
+) -> tuple[Estimate, Array]:
+    """The corrected score, and each round's score [ROUNDS]. One seed draws the same rounds.
 
     A candidate that racing stopped still competes on the folds that it has: leaving it out would
     hide the selection that stopped it. It is ranked by its paired gain over the round's best whole
@@ -86,7 +93,7 @@ def corrected_score(
         usual_winner = np.bincount(best_whole).argmax()
         fixed = np.mean([own[:, usual_winner] for own in undrawn], 0).var() / left_out.var()
         variance = max(variance, _CROSS_VALIDATION**2 * float(fixed))
-    return Estimate(value, interval(value, float(variance), metric, design))
+    return Estimate(value, interval(value, float(variance), metric, design)), held_out
 
 
 def _fold_luck(by_class: Array) -> Array:

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 from scipy.special import stdtrit
 
-from cbmtune.cbm.evaluation.metrics import Metric
+from cbmtune.cbm.evaluation.metrics import Array, Metric
 from cbmtune.tuning.stats.design import Design
 
 Z = 1.959964
@@ -46,3 +47,19 @@ def interval(value: float, variance: float, metric: Metric, design: Design) -> t
     least = Z / math.sqrt(design.effective_subjects * (3 if metric.averages_classes else 1))
     spread = math.sqrt(value * (1 - value))
     return wilson(value, 1, max(least, reach / spread if spread > 1e-4 else 0))
+
+
+def paired_interval(a: Estimate, b: Estimate, x: Array, y: Array) -> tuple[float, float]:
+    """The interval of b less a, by squaring and adding their own intervals, as Newcombe's is.
+
+    `x` and `y` are paired samples that vary as the two scores do, and give their correlation. The
+    result is no wider than the two intervals allow, so it stays within the metric's range.
+    """
+    varies = min(np.ptp(x), np.ptp(y)) > 1e-9
+    correlation = float(np.corrcoef(x, y)[0, 1]) if varies else 0.0
+
+    def reach(up: Estimate, down: Estimate) -> float:
+        rise, fall = up.interval[1] - up.value, down.value - down.interval[0]
+        return math.sqrt(abs(rise**2 + fall**2 - 2 * correlation * rise * fall))
+
+    return b.value - a.value - reach(a, b), b.value - a.value + reach(b, a)

@@ -18,6 +18,12 @@ def test_the_paired_test_is_students_with_a_wider_variance():
     assert paired_test(np.zeros(5), 1 / 4).p == 1
 
 
+def test_with_two_folds_an_interval_stays_within_what_the_metric_allows(local, make_data):
+    space = {"model": ["mvcbm", "coop", "random"], "lr": 1e-4}
+    found = local(space, data=make_data(), sampler="grid", folds=2)
+    assert max(abs(end) for each in found.summary.variants[1:] for end in each.interval) == 1
+
+
 def test_holm_steps_down_and_keeps_the_order():
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
     assert holm([0.9, 0.8]) == [1, 1]

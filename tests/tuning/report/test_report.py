@@ -5,6 +5,7 @@ import math
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from html.parser import HTMLParser
 from pathlib import Path
@@ -19,6 +20,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 import cbmtune
 from cbmtune.cbm.table_formats import csv_text, to_csv, to_latex, to_markdown
+from cbmtune.cluster.storage.uris import open_store
 from cbmtune.tuning.outputs.tensorboard import write_columns
 from cbmtune.tuning.report.sections.compute import epochs_spent
 from cbmtune.tuning.report.sections.importance import importance
@@ -200,6 +202,8 @@ def test_a_live_run_on_s3_claims_no_more_than_it_knows(local, make_data, s3_uri,
     execute, pages = local.execute, []
 
     def watched(task):
+        while not open_store(s3_uri).exists("summary.json"):  # Another thread is writing it.
+            time.sleep(0.05)
         pages.append(read_page(s3_uri, out=tmp_path / "page.html", study=tmp_path / "study.log"))
         assert cbmtune.frames(s3_uri).predictions is None
         return execute(task)
