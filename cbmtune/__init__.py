@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from cbmtune.cluster.errors import UserError
     from cbmtune.datasets.api import import_data, inspect
     from cbmtune.tuning.api.best import best
+    from cbmtune.tuning.api.compare import compare
     from cbmtune.tuning.api.copy import copy
     from cbmtune.tuning.api.evaluate import evaluate
     from cbmtune.tuning.api.export import export
@@ -39,6 +40,7 @@ __all__ = [
     "TrainingStage",
     "UserError",
     "best",
+    "compare",
     "copy",
     "evaluate",
     "export",
@@ -65,6 +67,7 @@ _MODULES = {
     "cluster.errors": ("UserError",),
     "datasets.api": ("import_data", "inspect"),
     "tuning.api.interventions": ("interventions",),
+    "tuning.api.compare": ("compare",),
     "tuning.api.copy": ("copy",),
     "tuning.api.sweep": ("sweep",),
     "tuning.api.evaluate": ("evaluate",),

@@ -44,7 +44,7 @@ def compare_models(
         )
     dataset = scored_splits(data, split)[0]
     scored = [scored_data(model, dataset, names, bool(split), Shift()) for model in models]
-    ids = np.intersect1d(*(own.dataset.ids for own in scored))
+    ids = np.intersect1d(scored[0].dataset.ids, scored[1].dataset.ids)
     if not len(ids):
         raise UserError(f"One model or the other was trained on every subject of {dataset.uri}.")
     groups = np.unique(dataset.groups[np.isin(dataset.ids, ids)], return_inverse=True)[1]

@@ -86,7 +86,9 @@ def _references(spec: Spec, dataset: Dataset) -> list[dict[str, Value]]:
     models = Space(spec.space, {}, len(dataset.schema.classes)).listed("model")
     if not (spec.references and any(model_kind(model).competes for model in models)):
         return []
-    rows = [*_REFERENCES, {"model": INPUTS_ONLY}] if dataset.schema.variables else _REFERENCES
+    rows = list(_REFERENCES)
+    if dataset.schema.variables:
+        rows.append({"model": INPUTS_ONLY})
     return [changes for changes in rows if changes["model"] not in models]
 
 

@@ -23,4 +23,5 @@ def test_a_paired_interval_holds_the_truth_and_gains_from_the_pairing(positives,
     (low, high), truth = np.array(ends).T, np.diff(ndtr(np.array(skills) / 2**0.5))
     assert np.mean((low <= truth) & (truth <= high)) >= 0.93
     assert low.min() >= -1 and high.max() <= 1
-    assert (high - low).mean() < 0.9 * np.mean(apart)
+    # A nearly perfect model has too few mistakes to share.
+    assert (high - low).mean() < (0.7 if skills[1] < 4 else 1) * np.mean(apart)
