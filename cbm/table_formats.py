@@ -6,8 +6,14 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-_PAGE, _CHARACTER, _GAP = 330, 5, 12
-"""In points: a line of LaTeX's article class less its indent, a digit, and between two columns."""
+_PAGE, _CELL, _GAP = 330, 130, 12
+"""In points: a line of LaTeX's article class less its indent, a wrapped cell, and a gutter."""
+_LINES, _FILLED = 42, 0.7
+"""The lines of a table that fit on a page, and how full a wrapped line is at least, on average."""
+_WIDTHS = dict.fromkeys(" .,:;'!ijlf-", 3.4) | dict.fromkeys("rst()", 4.0)
+_WIDTHS |= dict.fromkeys("0123456789acegoz", 5.0) | dict.fromkeys("bdhknpquvxy_", 5.6)
+_WIDTHS |= dict.fromkeys("mM%", 9.2) | {"W": 10.3}
+"""In points, of LaTeX's default font. Any other character takes up to 7.8."""
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|$~&#@]|:(?=\S)")
 _LATEX = str.maketrans(
@@ -54,25 +60,49 @@ def to_markdown(rows: Sequence[Sequence[str]], numeric: Sequence[bool], note: st
 def to_latex(rows: Sequence[Sequence[str]], numeric: Sequence[bool], note: str = "") -> bytes:
     """Likewise, as a `tabular` with the rules of the booktabs package.
 
-    Columns that would overrun a page go on in another below. Each repeats the columns up to the
-    first one of text, which name the rows.
+    Long cells wrap. Columns or rows that would overrun a page go on in another `tabular` below.
+    Each repeats the header, and the columns up to the first one of text, which name the rows.
     """
-    widths = [_CHARACTER * max(map(len, column)) + _GAP for column in zip(*rows, strict=True)]
-    named = list(range(1 if all(numeric) else list(numeric).index(False) + 1))
-    parts = [named.copy()]
-    for column in range(len(named), len(widths)):
-        if parts[-1] != named and sum(widths[at] for at in (*parts[-1], column)) > _PAGE:
-            parts.append(named.copy())
-        parts[-1].append(column)
+    lengths = [[_length(cell) for cell in row] for row in rows]
+    widths = [min(max(column), _CELL) + _GAP for column in zip(*lengths, strict=True)]
+    named = 1 if all(numeric) else list(numeric).index(False) + 1
 
-    def tabular(part: list[int]) -> str:
-        header, *body = (" & ".join(_latex(row[at]) for at in part) + r" \\" for row in rows)
+    def tabular(part: list[int], chosen: list[int]) -> str:
+        header, *body = (" & ".join(_boxed(rows[n][at]) for at in part) + r" \\" for n in chosen)
         columns = "".join("r" if numeric[at] else "l" for at in part)
         lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]
         return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
+    tables = []
+    for part in _pieces(widths, named, _PAGE):
+        longest = (max(row[at] for at in part) for row in lengths)
+        heights = [1 if each <= _CELL else math.ceil(each / (_FILLED * _CELL)) for each in longest]
+        tables += [tabular(part, chosen) for chosen in _pieces(heights, 1, _LINES)]
     notes = [rf"{{\footnotesize {_latex(note)}}}" + "\n"] if note else []
-    return "\\par\\medskip\n".join([*map(tabular, parts), *notes]).encode()
+    return "\\par\\medskip\n".join([*tables, *notes]).encode()
+
+
+def _pieces(sizes: Sequence[float], repeated: int, room: float) -> list[list[int]]:
+    """The places of `sizes` in runs that fit `room`. Each starts with the first `repeated`."""
+    pieces = [list(range(repeated))]
+    for place in range(repeated, len(sizes)):
+        if len(pieces[-1]) > repeated and sum(sizes[at] for at in (*pieces[-1], place)) > room:
+            pieces.append(list(range(repeated)))
+        pieces[-1].append(place)
+    return pieces
+
+
+def _length(cell: str) -> float:
+    return sum(_WIDTHS.get(character, 7.8) for character in _one_line(cell))
+
+
+def _boxed(cell: str) -> str:
+    """A long cell as a paragraph, in which a long word such as a path may break too."""
+    if _length(cell) <= _CELL:
+        return _latex(cell)
+    words = (re.findall(r"[^_/:=]{0,15}[_/:=]|.{1,16}", word) for word in cell.split())
+    text = " ".join(r"\allowbreak{}".join(map(_latex, pieces)) for pieces in words)
+    return rf"\parbox[t]{{{_CELL}pt}}{{\raggedright {text}\strut}}"
 
 
 def _markdown(cell: str) -> str:

@@ -55,10 +55,24 @@ function downloadFigure(plot) {
   Plotly.downloadImage({ data: [...data, ...key], layout: labelled }, { format: "svg", filename, ...size });
 }
 
+// The names of a figure's rows may take about half its width, in two lines.
+function fitRowNames(data, layout, width) {
+  const names = [...new Set(data.flatMap((trace) => trace.y ?? []))].filter((y) => typeof y === "string");
+  const most = Math.floor(width / 11);
+  if (!names.some((name) => name.length > most)) return;
+  const line = new RegExp(`.{1,${most}}(?: |$)|.{1,${most}}[:_=-]|(?:&[^;]*;|.){1,${most}}`, "g");
+  const ticktext = names.map((name) => {
+    const [first, second, ...rest] = name.match(line);
+    return second ? `${first}<br>${second}${rest.length ? "…" : ""}` : first;
+  });
+  Object.assign(layout.yaxis, { tickvals: names, ticktext, tickfont: { size: 10 } });
+}
+
 function draw(plot) {
   const { data, layout } = JSON.parse(plot.nextElementSibling.textContent);
   const size = { width: plot.clientWidth, height: plot.clientHeight };
   if (plot.layout?.width !== size.width) {
+    fitRowNames(data, layout, size.width);
     Plotly.newPlot(plot, data, { ...layout, ...size, template }, config);
   }
 }

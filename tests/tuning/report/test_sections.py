@@ -11,6 +11,12 @@ from cbmtune.cbm.table_formats import to_latex
 from cbmtune.tuning.report.sections import confusion
 from cbmtune.tuning.report.source import HeldOut
 
+LINES = """cells => cells.map((cell) => {
+  const range = new Range();
+  range.selectNodeContents(cell);
+  return range.getClientRects().length;
+})"""
+
 
 @pytest.fixture
 def run(local, make_data):
@@ -52,6 +58,14 @@ def test_a_wide_latex_table_goes_on_below_with_the_names_of_its_rows():
     assert all("1 & coop-mean" in part for part in parts)
 
 
+def test_a_long_latex_table_goes_on_under_its_header_and_long_cells_wrap():
+    rows = [["concept", "cause"], *([f"c{n}", "none"] for n in range(100)), ["c", "a/b_c " * 60]]
+    parts = to_latex(rows, [False, False]).decode().split(r"\par\medskip")
+    assert [part.count("none") for part in parts] == [41, 41, 18]
+    assert all("concept & cause" in part for part in parts)
+    assert r"\parbox[t]{130pt}{\raggedright a/\allowbreak{}b\_\allowbreak{}c a/" in parts[-1]
+
+
 def test_a_browser_sorts_tables_and_saves_figures_with_their_labels(run, chromium):
     from playwright.sync_api import sync_playwright
 
@@ -78,3 +92,4 @@ def test_a_browser_sorts_tables_and_saves_figures_with_their_labels(run, chromiu
         page.add_style_tag(content="td { padding-inline: 60px !important }")
         page.evaluate("dispatchEvent(new Event('beforeprint'))")
         assert table.locator("table").bounding_box()["width"] == pytest.approx(690, abs=15)
+        assert set(table.locator("td.number:not(:empty)").evaluate_all(LINES)) == {1}

@@ -73,12 +73,13 @@ def _settings(source: Source) -> Iterator[Block]:
         bars = plots.trace(map(shares.get, names), names, type="bar", orientation="h")
         bars |= {"marker": {"color": plots.BLUE}, "texttemplate": "%{x:.0%}", "hoverinfo": "skip"}
         bars |= {"textposition": "outside", "cliponaxis": False}
-        across = plots.axis("Share of the ranking explained", range=[0, 1], tickformat=".0%")
+        across = plots.axis("Share explained", range=[0, 1], tickformat=".0%")
         layout = {"xaxis": across, "yaxis": plots.rows_axis() | {"showgrid": False}}
         yield Figures(
             [Figure("Importance", [bars], layout, 70 + 26 * len(names))],
-            "Each setting alone, among the n configurations in which it was searched, less what "
-            "chance would explain. Settings move together in a search, so the shares overlap and "
+            "How much of the ranking each setting alone explains, among the n configurations in "
+            "which it was searched, less what chance would. "
+            "Settings move together in a search, so the shares overlap and "
             "are a rough guide: a short search can miss a real effect. Pruned configurations "
             "count with their score where they stopped.",
         )
