@@ -31,7 +31,9 @@ class ImportOptions(TypedDict, total=False):
     """The keys of a recipe, which docs/data.md describes."""
 
     sheet: str
-    images: str | Sequence[str]
+    images: str | Sequence[str] | Mapping[str, str | Sequence[str]]
+    embeddings: Files | Mapping[str, Files]
+    embedding_columns: str
     mask: str
     id: str
     group: str
@@ -101,8 +103,13 @@ def import_data(
     given = _recipe(source, folder, options)
     store = open_store(out)
     check_destination(store, overwrite)
+    if address and given.embeddings:
+        raise UserError("--address has no effect: embeddings need no preparation. Leave it out.")
     like = preparation_to_follow(given)
-    table, recipe = _load(given.model_copy(update={"cut": like.cut}) if like else given)
+    followed: dict[str, object] = {"cut": like.cut} if like else {}
+    if like and like.embedding and not given.embedding_columns:
+        followed |= {"embedding_columns": like.embedding.columns}
+    table, recipe = _load(given.model_copy(update=followed))
     check_steps(given, recipe)
     how = Options(recipe.skip_unreadable, address, progress, given.given())
     manifest, audit = import_table(table, recipe, like, store, how)
@@ -171,7 +178,8 @@ def _load(recipe: Recipe) -> tuple[Table, Recipe]:
         return PUBLIC[recipe.public](recipe.folder, recipe)
     if not recipe.table:
         raise UserError("The recipe names no table. Add `table: FILE`.")
-    if lacking := [key for key in ("images", "label", "concepts") if not getattr(recipe, key)]:
+    needed = {"images": recipe.views, "label": recipe.label, "concepts": recipe.concepts}
+    if lacking := [key for key, given in needed.items() if not given]:
         raise UserError(
             f"An import needs --{' and --'.join(lacking)}. See `cbm-tune import --help`."
         )

@@ -44,7 +44,7 @@ def cached_rows(
         return fill(0, 0)
     folder = cache_home() / "rows"
     name = hashlib.sha256(f"{rows} {key}".encode()).hexdigest()[:32]
-    with _disk_errors(folder):
+    with disk_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         entry = _Entry.open(folder / f"{name}.rows", rows)
     with entry.file:
@@ -103,7 +103,7 @@ class _Entry:
             if not self._is_done(start, stop):
                 values = np.ascontiguousarray(fill(start, stop))
                 assert len(values) == stop - start, "fill returned the wrong number of rows"
-                with _disk_errors(self.path.parent):
+                with disk_errors(self.path.parent):
                     self._store(start, values)
             # Safe only now: whoever locks this name next finds the rows done.
             lock.unlink(missing_ok=True)
@@ -158,7 +158,7 @@ class _Entry:
 @contextmanager
 def _lock(path: Path, wait: bool = True) -> Iterator[bool]:
     """Hold a file alone, and say whether that worked. Without `wait`, it may not."""
-    with _disk_errors(path.parent):
+    with disk_errors(path.parent):
         file = path.open("ab")
     with file:
         try:
@@ -196,7 +196,7 @@ def _bound() -> float:
 
 
 @contextmanager
-def _disk_errors(folder: Path) -> Iterator[None]:
+def disk_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -14,6 +14,8 @@ def signatures(dataset: Dataset) -> NDArray[np.int16]:
 
     A view has one or two rows. The first column is 1 where a new subject begins.
     """
+    if dataset.preparation.embedding:  # Only an image can be told to be a copy.
+        return np.zeros((0, 1 + WIDTH), np.int16)
     own = dataset.signatures()
     begins = np.zeros((*own.shape[:2], 1), np.int16)
     begins[dataset.offsets[:-1], 0] = 1
@@ -22,6 +24,8 @@ def signatures(dataset: Dataset) -> NDArray[np.int16]:
 
 def copies_of(known: NDArray[np.int16], dataset: Dataset) -> NDArray[np.bool_]:
     """[V]: whether the view is one of those in `known`, as it was or resized or recompressed."""
+    if dataset.preparation.embedding:
+        return np.zeros(len(dataset.view_hashes), bool)
     both = np.concatenate([known, signatures(dataset)])
     firsts = connected(len(both), near_pairs(both[:, 1:], both[:, 0].cumsum(dtype=np.int64)))
     is_copy = firsts[len(known) :] < len(known)
@@ -30,4 +34,6 @@ def copies_of(known: NDArray[np.int16], dataset: Dataset) -> NDArray[np.bool_]:
 
 def blank_views(dataset: Dataset) -> NDArray[np.bool_]:
     """[V]: whether the view shows nothing, so that an identical one is no sign of a leak."""
+    if dataset.preparation.embedding:
+        return np.zeros(len(dataset.view_hashes), bool)
     return np.asarray(dataset.signatures()[:, 0, 0] == 0)

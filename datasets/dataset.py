@@ -14,6 +14,7 @@ from cbmtune.cluster.storage.uris import Store, open_store
 from cbmtune.datasets.cache import Fill, cached_rows
 from cbmtune.datasets.format.manifest import Part, Shard, Split, digest, read_manifest
 from cbmtune.datasets.format.shards import Index, decode_index, decode_shard, decode_signatures
+from cbmtune.datasets.images.embeddings import stored_vectors
 from cbmtune.datasets.images.preparation import framed, square, square_mask, stored_image
 from cbmtune.datasets.images.signature import Signatures, signature, without_blanks
 from cbmtune.datasets.images.steps import Preparation
@@ -28,7 +29,8 @@ _CHUNK_BYTES = 16 << 20
 class Dataset:
     """N subjects with V views and K concept columns.
 
-    Subject i's views are the rows `offsets[i]:offsets[i + 1]` of `pixels` and `view_hashes`.
+    Subject i's views are the rows `offsets[i]:offsets[i + 1]` of `pixels`, `view_hashes` and
+    `view_names`. Where the views are embeddings, `embeddings` stands in for `pixels`.
     """
 
     uri: str
@@ -51,6 +53,7 @@ class Dataset:
     given_folds: NDArray[np.int64] | None = field(repr=False)
     left_out: tuple[str, ...] = field(repr=False)
     view_hashes: NDArray[np.str_] = field(repr=False)
+    view_names: NDArray[np.int64] = field(repr=False)  # [V] places in `schema.views`, if any
     _shards: tuple[Shard, ...] = field(repr=False)
     _signatures: tuple[Part, ...] = field(repr=False)
     _stored_rows: NDArray[np.int64] = field(repr=False)  # [V], counted over all of `_shards`
@@ -72,8 +75,19 @@ class Dataset:
             kept={name: values[chosen] for name, values in self.kept.items()},
             offsets=np.concatenate([[0], np.cumsum(counts[chosen])]),
             view_hashes=self.view_hashes[views],
+            view_names=self.view_names[views],
             _stored_rows=self._stored_rows[views],
         )
+
+    def require_images(self, purpose: str) -> None:
+        if self.preparation.embedding:
+            raise UserError(f"{purpose} needs images, and {self.uri} holds embeddings.")
+
+    def embeddings(self) -> NDArray[np.float32]:
+        """Every view of a data set of embeddings, as a read-only memory map [V, width]."""
+        if not self.preparation.embedding:
+            raise UserError(f"{self.uri} holds images. Import embeddings with --embeddings.")
+        return self._cached("embeddings", 0, self.decoder(0, 1.0, False))
 
     def pixels(
         self,
@@ -86,6 +100,7 @@ class Dataset:
 
         `on_chunk` is told the first view of each run that has to be decoded.
         """
+        self.require_images("Reading pixels")
         decode = self.decoder(size, zoom, silhouette)
 
         def fill(start: int, stop: int) -> NDArray[np.uint8]:
@@ -97,7 +112,7 @@ class Dataset:
     def subject_pixels(
         self, size: int, zoom: float, silhouette: bool
     ) -> Iterator[NDArray[np.uint8]]:
-        """Each subject's rows of `pixels`, for a single pass. They take no room in the cache."""
+        """Each subject's rows of `pixels` or `embeddings`, for a single pass, with no cache."""
         return self._by_subject(self.decoder(size, zoom, silhouette), size)
 
     def subject_masks(self, size: int) -> Iterator[NDArray[np.bool_]]:
@@ -137,8 +152,10 @@ class Dataset:
         return without_blanks(np.array(cached_rows(key, len(self.view_hashes), fill, 1024)))
 
     def decoder(self, size: int, zoom: float, silhouette: bool) -> Fill:
-        """A function that gives `pixels(...)[start:stop]` without caching them."""
+        """A function that gives rows of `pixels` or `embeddings` without caching them."""
         reader, masks = _Reader(self, "views"), self._mask_reader() if silhouette else None
+        if self.preparation.embedding:
+            return lambda start, stop: stored_vectors(reader.encoded(np.arange(start, stop)))
 
         def fill(start: int, stop: int) -> NDArray[np.uint8]:
             def read(side: int) -> NDArray[np.uint8]:
@@ -150,7 +167,7 @@ class Dataset:
         return fill
 
     def _by_subject(self, fill: Fill, size: int) -> Iterator[NDArray[Any]]:
-        count = max(1, _views_at_once(size) * len(self) // len(self.view_hashes))
+        count = max(1, self._views_at_once(size) * len(self) // len(self.view_hashes))
         for first in range(0, len(self), count):
             edges = self.offsets[first : first + count + 1]
             yield from np.split(fill(int(edges[0]), int(edges[-1])), edges[1:-1] - edges[0])
@@ -162,11 +179,12 @@ class Dataset:
 
     def _cached(self, name: str, size: int, fill: Fill) -> NDArray[Any]:
         key = f"{name} {self.fingerprint} {size}"
-        return cached_rows(key, len(self.view_hashes), fill, _views_at_once(size))
+        return cached_rows(key, len(self.view_hashes), fill, self._views_at_once(size))
 
-
-def _views_at_once(size: int) -> int:
-    return min(max(1, _CHUNK_BYTES // (3 * size * size)), 1024)
+    def _views_at_once(self, size: int) -> int:
+        embedding = self.preparation.embedding
+        view_bytes = 4 * embedding.width if embedding else 3 * size * size
+        return min(max(1, _CHUNK_BYTES // view_bytes), 1024)
 
 
 def open_dataset(uri: str, split: str = "development") -> Dataset:
@@ -207,6 +225,7 @@ def open_dataset(uri: str, split: str = "development") -> Dataset:
         given_folds=np.unique(index.folds, return_inverse=True)[1] if has_folds else None,
         left_out=tuple(stored.ids[~usable].tolist()),
         view_hashes=index.view_hashes,
+        view_names=index.view_names,
         _shards=tuple(shard for each in chosen for shard in each.shards),
         _signatures=tuple(each.signatures for each in chosen if each.signatures),
         _stored_rows=np.flatnonzero(np.repeat(usable, stored.view_counts)),

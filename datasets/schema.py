@@ -4,7 +4,7 @@ import math
 from itertools import accumulate, pairwise
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.datasets.words import NO, YES, normalise
@@ -70,6 +70,8 @@ class Schema(Frozen):
     concepts: tuple[Concept, ...]
     variables: tuple[Concept, ...] = ()
     """Clinical variables, such as age: a model is given these, and does not predict them."""
+    views: tuple[str, ...] = Field((), exclude_if=lambda names: not names)
+    """The names of the views, such as `derm` and `photo`, if they have any."""
 
     @property
     def of_variables(self) -> "Schema":

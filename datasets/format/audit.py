@@ -43,6 +43,9 @@ class Audit(Frozen):
     """The splits that sweeps and training never read."""
     classes: dict[str, int]
     views_per_subject: dict[int, int]
+    named_views: dict[str, int] = Field(default_factory=dict)
+    embeddings: str = ""
+    """If the views are embeddings, their width and origin in words."""
     concepts: tuple[ConceptCounts, ...]
     variables: tuple[ConceptCounts, ...] = ()
     findings: tuple[Finding, ...]

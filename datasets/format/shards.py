@@ -31,6 +31,7 @@ class Index:
     kept: NDArray[np.str_]  # [N, columns of the table that were kept]
     view_counts: NDArray[np.int64]
     view_hashes: NDArray[np.str_]  # [V]
+    view_names: NDArray[np.int64]  # [V] places in `Schema.views`, or 0 if the views have no names
 
     @classmethod
     def joined(cls, parts: Sequence["Index"]) -> "Index":
@@ -38,13 +39,14 @@ class Index:
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in columns))
 
     def where(self, chosen: NDArray[np.bool_]) -> "Index":
-        per_view = {"view_hashes": np.repeat(chosen, self.view_counts)}
+        per_view = dict.fromkeys(("view_hashes", "view_names"), np.repeat(chosen, self.view_counts))
         return Index(
             **{name: rows[per_view.get(name, chosen)] for name, rows in vars(self).items()}
         )
 
 
 def encode_index(index: Index) -> bytes:
+    names = _lists(pa.array(index.view_names), index.view_counts)
     return _file(
         {
             "id": _strings(index.ids),
@@ -56,6 +58,7 @@ def encode_index(index: Index) -> bytes:
             "certainties": _matrix(index.certainties),
             **({"variables": _matrix(index.variables)} if index.variables.size else {}),
             "view_hashes": _lists(_strings(index.view_hashes), index.view_counts),
+            **({"view_names": names} if index.view_names.any() else {}),
             **{f"kept.{at}": _strings(column) for at, column in enumerate(index.kept.T)},
         }
     )
@@ -68,6 +71,9 @@ def decode_index(content: bytes) -> Index:
     variables = np.empty(0, np.float32)
     if "variables" in batch.schema.names:
         variables = _values(batch["variables"].values, np.float32)
+    names = np.zeros(len(hashes.values), np.int64)
+    if "view_names" in batch.schema.names:
+        names = _values(batch["view_names"].values, np.int64)
     return Index(
         ids=np.array(batch["id"].to_pylist()),
         groups=np.array(batch["group"].to_pylist()),
@@ -80,6 +86,7 @@ def decode_index(content: bytes) -> Index:
         kept=np.array(kept, str).reshape(-1, len(batch)).T,
         view_counts=np.diff(_values(hashes.offsets, np.int64)),
         view_hashes=np.array(hashes.values.to_pylist()),
+        view_names=names,
     )
 
 

@@ -57,6 +57,14 @@ class Steps(Frozen):
         return box
 
 
+class Embedding(Frozen):
+    """What is known of views that are precomputed embeddings."""
+
+    width: int = Field(ge=1)
+    columns: str | None = None
+    """The pattern that chose their columns in a Parquet file, if one was needed."""
+
+
 class Preparation(Steps):
     """All that is needed to prepare a new file as a data set's files were prepared."""
 
@@ -65,12 +73,21 @@ class Preparation(Steps):
     scales: dict[str, tuple[float, float] | None] = Field(default_factory=dict)
     """For each kind of deep image, the values that become black and white; None if each file is
     scaled by itself."""
+    embedding: Embedding | None = Field(None, exclude_if=lambda own: own is None)
+    """Only where the views are embeddings. No other step applies to those."""
+
+    @property
+    def kind(self) -> str:
+        """What the views are, in words."""
+        return f"embeddings of {self.embedding.width:,} numbers" if self.embedding else "images"
 
     def differences(self, other: "Preparation") -> dict[str, tuple[object, object]]:
         """Why data prepared as `other` would not suit a model trained with this preparation.
 
         Each step that gives other pixels is listed with this value and the other's.
         """
+        if self.kind != other.kind:
+            return {"the input": (self.kind, other.kind)}
         idle = {"window"}  # Its effect is in `scales`.
         idle |= set() if self.cut and other.cut else {"mask_margin"}
         idle |= {"size"} if self.patches and other.patches else {"seed"}

@@ -13,6 +13,7 @@ from cbmtune.datasets.format.shards import Index
 from cbmtune.datasets.groups import USUAL_FOLDS, Indices, classes_by_group, straddling
 from cbmtune.datasets.importing.cohort import Cohort
 from cbmtune.datasets.importing.duplicates import Duplicates
+from cbmtune.datasets.importing.indexing import Stored
 from cbmtune.datasets.importing.split_names import is_sealed
 from cbmtune.datasets.schema import Concept, Schema
 from cbmtune.datasets.words import some
@@ -27,7 +28,7 @@ def audit(cohort: Cohort, index: Index, splits: Sequence[str], duplicates: Dupli
     of_variables = replace(index, concepts=index.variables)
     findings = [
         *cohort.findings,
-        *_shared_images(schema, index, duplicates),
+        *(_shared_images(schema, index, duplicates) if duplicates.signatures.size else ()),
         *finding(
             "shared-with-test",
             "Development subjects that share an image or a group with a test subject; "
@@ -58,6 +59,7 @@ def audit(cohort: Cohort, index: Index, splits: Sequence[str], duplicates: Dupli
         splits=Counter(splits),
         sealed=tuple(filter(is_sealed, dict.fromkeys(splits))),
         classes=_tally(schema.classes, index.labels),
+        named_views=_named_views(schema, index),
         views_per_subject=dict(sorted(Counter(index.view_counts.tolist()).items())),
         concepts=tuple(_counts(*each) for each in _readings(schema, index)),
         variables=tuple(_counts(*each) for each in _readings(schema.of_variables, of_variables)),
@@ -65,6 +67,24 @@ def audit(cohort: Cohort, index: Index, splits: Sequence[str], duplicates: Dupli
         kept={n: len(set(c) - {""}) for n, c in zip(cohort.kept, index.kept.T, strict=True)},
         scales=dict(cohort.scales),
     )
+
+
+def equal_embeddings(stored: Sequence[Stored]) -> list[Finding]:
+    """Those may come from copies of one image, but also from blank tiles or a failed extraction."""
+    owners: dict[str, dict[str, None]] = defaultdict(dict)
+    for each in stored:
+        for view in each.digests.stored_hashes:
+            owners[view][each.subject.id] = None
+    return finding(
+        "equal-embeddings",
+        "Subjects with an equal embedding; if they share an image, give them one --group",
+        dict.fromkeys(some(list(ids)) for ids in owners.values() if len(ids) > 1),
+    )
+
+
+def _named_views(schema: Schema, index: Index) -> dict[str, int]:
+    owners = np.repeat(np.arange(len(index.ids)), index.view_counts)
+    return {n: len(np.unique(owners[index.view_names == at])) for at, n in enumerate(schema.views)}
 
 
 def _readings(

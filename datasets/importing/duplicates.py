@@ -44,6 +44,9 @@ class Duplicates:
         subjects = np.repeat(range(len(digests)), [len(each.signatures) for each in digests])
         packed = b"".join(view for each in digests for view in each.signatures)
         count = len(subjects)
+        if not packed:  # Embeddings have no signatures, and equal ones need not be of one image.
+            alone = np.arange(count)
+            return cls(subjects, np.zeros((count, 0, WIDTH), np.int16), alone, alone, alone)
         signatures = without_blanks(np.frombuffer(packed, np.int16).reshape(count, -1, WIDTH))
         shows_something = (signatures[:, 0, 0] > 0).tolist()
 

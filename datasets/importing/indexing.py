@@ -20,6 +20,7 @@ class Stored:
     subject: Subject
     digests: Digests
     mask_hash: str
+    view_names: Sequence[str]
 
 
 def build_index(cohort: Cohort, stored: Sequence[Stored], duplicates: Duplicates) -> Index:
@@ -31,6 +32,7 @@ def build_index(cohort: Cohort, stored: Sequence[Stored], duplicates: Duplicates
     certainties = cohort.concepts[:, :0] if cohort.certainties is None else cohort.certainties
     variables = cohort.concepts[:, :0] if cohort.variables is None else cohort.variables
     kept = np.array(list(cohort.kept.values()), str).reshape(-1, len(cohort.subjects)).T
+    places = {name: at for at, name in enumerate(cohort.schema.views)}
     return Index(
         ids=np.array([subject.id for subject in subjects]),
         groups=np.array([subjects[first].group for first in firsts]),
@@ -43,4 +45,5 @@ def build_index(cohort: Cohort, stored: Sequence[Stored], duplicates: Duplicates
         kept=kept[positions],
         view_counts=np.bincount(duplicates.subjects),
         view_hashes=np.array([view for each in stored for view in each.digests.source_hashes]),
+        view_names=np.array([places.get(n, 0) for each in stored for n in each.view_names]),
     )

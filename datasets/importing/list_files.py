@@ -35,7 +35,7 @@ def read_listing(path: Path, columns: Collection[str], values: Collection[str]) 
         for name, rows in readings(path, None)
     )
     lines = max(ways, key=lambda way: len(way[-1][1]) if way else 0)
-    lines = [(place, row) for place, row in lines if not row[0].startswith("#")]
+    lines = [(place, row) for place, row in lines if row[0].split()[:1] != ["#"]]
     if len(lines) == 1:
         lines = [(lines[0][0], [cell]) for cell in lines[0][1] if cell.strip()]
     if not lines:

@@ -24,11 +24,13 @@ class Matches:
 
     sources: list[tuple[Source, ...]]
     findings: list[Finding]
+    origin: str = ""
+    """For files of many embeddings, which files and columns were read, in words."""
 
 
 def match_files(table: Table, recipe: Recipe, members: Members) -> Matches:
-    finder = Finder()
-    searches = [_Search(finder, table, pattern) for pattern in recipe.images]
+    finder, noun = Finder(), "embedding" if recipe.embeddings else "image"
+    searches = [_Search(finder, table, pattern) for _, pattern in recipe.views]
     masks = _Search(finder, table, recipe.mask) if recipe.mask else None
     matched = set().union(*(search.files for search in searches))
     unwanted = {
@@ -56,17 +58,19 @@ def match_files(table: Table, recipe: Recipe, members: Members) -> Matches:
                 unmasked += [masks.sought(row)] if masks and not own_masks else []
                 for path, paired in zip(paths, pair_masks(paths, own_masks), strict=True):
                     masks_of.setdefault(path, []).extend(paired)
-        views: list[Path] = []
-        for search in searches:
+        views: dict[Path, str] = {}
+        for (name, _), search in zip(recipe.views, searches, strict=True):
             own = {path for row in rows for path in search.found[row] if path in masks_of}
-            views += natural_order(list(own.difference(views)))
-            if masks_of and not own:
+            views |= dict.fromkeys(natural_order(list(own.difference(views))), name)
+            if masks_of and not own and not name:
                 incomplete.append(search.sought(rows[0]))
-        sources.append(tuple(Source(File(v), tuple(map(File, masks_of[v]))) for v in views))
+        sources.append(
+            tuple(Source(File(v), tuple(map(File, masks_of[v])), n) for v, n in views.items())
+        )
     if unmatched := [search for search in searches if not search.files - not_views]:
         no_image, no_mask = [unmatched[0].sought(members[0][0])], []
     if unmatched or not any(sources):
-        what, example = ("mask", no_mask[0]) if no_mask else ("image", no_image[0])
+        what, example = ("mask", no_mask[0]) if no_mask else (noun, no_image[0])
         raise UserError(
             f"No row has its {what}. Tried {example} in {table.folders[members[0][0]]}. "
             "A pattern is relative to the table's folder."
@@ -76,18 +80,38 @@ def match_files(table: Table, recipe: Recipe, members: Members) -> Matches:
     return Matches(
         sources,
         [
-            *finding("no-image", "Rows left out with no image", no_image),
+            *finding("no-image", f"Rows left out with no {noun}", no_image),
             *finding(
                 "missing-view",
                 "Subjects with no image for one of the patterns; their later views move up",
                 incomplete,
             ),
+            *missing_views(table, recipe, members, sources),
             *finding("no-mask", "Rows left out with no mask", no_mask),
             *finding("empty-mask", "Rows with no mask, whose outline is empty", unmasked),
             *finding("unwanted", "Images left out as montages", _names(unwanted)),
-            *finding("no-row", "Images that belong to no row", _names(strays)),
+            *finding("no-row", f"{noun.capitalize()}s that belong to no row", _names(strays)),
         ],
     )
+
+
+def missing_views(
+    table: Table, recipe: Recipe, members: Members, sources: Sequence[Sequence[Source]]
+) -> list[Finding]:
+    """The subjects that lack a named view. A name that no subject has is refused."""
+    cases = []
+    owned = [{source.name for source in own} for own in sources]
+    for name in recipe.view_names:
+        if not any(name in own for own in owned):
+            raise UserError(
+                f"No subject has a {name} view of its own, since each file belongs to the first "
+                "name that matches it. Make the patterns tell the views apart."
+            )
+        lacking = (
+            rows for rows, own in zip(members, owned, strict=True) if own and name not in own
+        )
+        cases += [f"{table.places[rows[0]]} ({name})" for rows in lacking]
+    return finding("missing-named-view", "Subjects that lack a named view; they are kept", cases)
 
 
 def _names(paths: set[Path]) -> list[str]:

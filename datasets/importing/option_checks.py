@@ -3,7 +3,10 @@
 from collections import Counter
 
 from cbmtune.cluster.errors import UserError, nearest
+from cbmtune.datasets.images.steps import Steps
+from cbmtune.datasets.importing.patterns import VIEW_NAME
 from cbmtune.datasets.importing.recipe import Recipe
+from cbmtune.datasets.spreadsheet.readers import PARQUET
 from cbmtune.datasets.spreadsheet.tables import Table
 from cbmtune.datasets.words import normalise
 
@@ -19,6 +22,10 @@ def check_steps(given: Recipe, recipe: Recipe) -> None:
         "seed": (recipe.test or steps.patches or recipe.like, "--test or --patches"),
         "list_column": (recipe.split_lists, "--split-list"),
         "first_row": (recipe.split_lists, "--split-list"),
+        "embedding_columns": (
+            any(text.lower().endswith(PARQUET) for _, text in recipe.views),
+            "--embeddings in a Parquet file",
+        ),
         "concept_set": (recipe.public == "cub", "the cub data set"),
         "folder": (recipe.public or not given.folder, "a public data set"),
     }
@@ -29,8 +36,36 @@ def check_steps(given: Recipe, recipe: Recipe) -> None:
             )
     if recipe.list_column and recipe.first_row is not None:
         raise UserError("Lists hold ids or row numbers. Keep --list-column or --first-row.")
-    if len(set(recipe.images)) < len(recipe.images):
-        raise UserError("--images has the same pattern twice. Give it once.")
+    if len({text for _, text in recipe.views}) < len(recipe.views):
+        option = "--embeddings" if recipe.embeddings else "--images"
+        raise UserError(f"{option} has the same pattern twice. Give it once.")
+    _check_view_names(recipe)
+    if recipe.embeddings:
+        _check_embeddings(given, recipe)
+
+
+def _check_view_names(recipe: Recipe) -> None:
+    names = recipe.view_names
+    for name in (name for name, _ in recipe.views if names):
+        if not VIEW_NAME.fullmatch(name) or name.casefold() in ("image", "mask", "set"):
+            raise UserError(
+                f"'{name}' cannot name a view. Use letters, digits, _ and -, and none of the "
+                "words image, mask and set."
+            )
+    if len(set(map(str.casefold, names))) < len(names):
+        raise UserError("The options spell one view's name in two ways. Spell it in one.")
+
+
+def _check_embeddings(given: Recipe, recipe: Recipe) -> None:
+    if recipe.images:
+        raise UserError("Give --images or --embeddings, and not both.")
+    if for_images := sorted(given.model_fields_set & {"mask", *Steps.model_fields} - {"seed"}):
+        raise UserError(
+            f"--{for_images[0].replace('_', '-')} changes images, and embeddings have no pixels. "
+            "Leave it out."
+        )
+    if 0 < len(recipe.patterns) < len(recipe.views):
+        raise UserError("--embeddings has both patterns and single files. Give only one kind.")
 
 
 def check_columns(table: Table, recipe: Recipe) -> None:

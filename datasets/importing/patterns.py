@@ -26,6 +26,22 @@ _NUMBER = re.compile(r"\d+")
 _WHOLE_TOKEN = re.compile(r"\x02\d+\x03|(?<![^\W\d_]|\x00)[^\W\d_]+(?![^\W\d_]|\x00)")
 _CLUTTER = ("thumbs.db", "desktop.ini", "dicomdir")
 
+VIEW_NAME = re.compile(r"[^\W\d_][\w-]*")
+
+
+def by_view_name(texts: Sequence[str], option: str) -> Sequence[str] | dict[str, list[str]]:
+    """Patterns or files as typed on the command line: all as NAME=TEXT, or none."""
+    named = defaultdict(list)
+    for text in texts:
+        name, _, rest = text.partition("=")
+        is_named = rest and VIEW_NAME.fullmatch(name) and not Path(text).exists()
+        named[name if is_named else ""].append(rest if is_named else text)
+    if "" in named and len(named) > 1:
+        raise UserError(
+            f"{option} '{named[''][0]}' has no name, as the others do. Name every view, or none."
+        )
+    return texts if "" in named else dict(named)
+
 
 @dataclass(frozen=True)
 class Pattern:

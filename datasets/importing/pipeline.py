@@ -1,6 +1,8 @@
 """The steps of an import in their order, from a table that has been read to a stored data set."""
 
 import json
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +13,9 @@ from cbmtune.cluster.storage.uris import Store, open_store
 from cbmtune.datasets.format.audit import Audit
 from cbmtune.datasets.format.manifest import MANIFEST, Manifest
 from cbmtune.datasets.groups import Indices
-from cbmtune.datasets.images.steps import DECODER, Preparation, Steps
+from cbmtune.datasets.images.embeddings import as_vectors
+from cbmtune.datasets.images.frames import UnreadableImage
+from cbmtune.datasets.images.steps import DECODER, Embedding, Preparation, Steps
 from cbmtune.datasets.importing.cohort import Cohort
 from cbmtune.datasets.importing.duplicates import Digests, Duplicates
 from cbmtune.datasets.importing.patients import HEADER_PATIENT, join_patients
@@ -30,6 +34,31 @@ def import_table(
 ) -> tuple[Manifest, Audit]:
     """Write the data set. `like` is a preparation to use in place of the recipe's steps."""
     cohort = build_cohort(table, recipe)
+    if recipe.embeddings:
+        preparation = like or Preparation(decoder=DECODER, embedding=_embedding(cohort, recipe))
+    else:
+        cohort, preparation = _surveyed(cohort, recipe, like)
+    if recipe.test:
+        sharing = _sharing_images(cohort, preparation, options)
+        subjects = seal_share(cohort.subjects, sharing, recipe.test, recipe.seed)
+        cohort = replace(cohort, subjects=subjects)
+    return write_dataset(cohort, preparation, store, options)
+
+
+def _embedding(cohort: Cohort, recipe: Recipe) -> Embedding:
+    """That of most of the first subjects. Writing names the files that differ or are unreadable."""
+    widths: Counter[int] = Counter()
+    for source in (own for subject in cohort.subjects[:32] for own in subject.sources[:1]):
+        with suppress(UnreadableImage):
+            widths[as_vectors(source.embeddings()).shape[-1]] += 1
+    width = max(widths, key=widths.__getitem__, default=1)
+    return Embedding(width=width, columns=recipe.embedding_columns)
+
+
+def _surveyed(
+    cohort: Cohort, recipe: Recipe, like: Preparation | None
+) -> tuple[Cohort, Preparation]:
+    """The cohort with the patients in its files' headers, and the preparation of its images."""
     surveys = survey(cohort.subjects, recipe.steps)
     has_patients = any(each.patients for each in surveys)
     if has_patients and normalise(HEADER_PATIENT) not in map(normalise, recipe.not_patient):
@@ -40,12 +69,7 @@ def import_table(
     else:
         scales, described = choose_scales(cohort.subjects, surveys, recipe.steps)
         preparation = Preparation(**dict(recipe.steps), decoder=DECODER, scales=scales)
-    cohort = replace(cohort, scales=described)
-    if recipe.test:
-        sharing = _sharing_images(cohort, preparation, options)
-        subjects = seal_share(cohort.subjects, sharing, recipe.test, recipe.seed)
-        cohort = replace(cohort, subjects=subjects)
-    return write_dataset(cohort, preparation, store, options)
+    return replace(cohort, scales=described), preparation
 
 
 def preparation_to_follow(given: Recipe) -> Preparation | None:
@@ -61,6 +85,9 @@ def preparation_to_follow(given: Recipe) -> Preparation | None:
             f"--like is {given.like}, which holds no model or data set that can be read. "
             "Give the folder that `train` or `import` made."
         ) from None
+    if bool(like.embedding) != bool(given.embeddings):
+        option = "--embeddings" if like.embedding else "--images"
+        raise UserError(f"{given.like} was made from {like.kind}. Give them with {option}.")
     for step in sorted(given.model_fields_set & Steps.model_fields.keys() - {"seed"}):
         if (asked := getattr(given, step)) != (theirs := getattr(like, step)):
             raise UserError(
@@ -77,6 +104,8 @@ def _sharing_images(cohort: Cohort, preparation: Preparation, options: Options) 
 
     This takes its own pass over the images, because the splits must be known before any is stored.
     """
+    if preparation.embedding:
+        return np.zeros((0, 2), np.int64)
     digests = []
     for result in prepare_all(cohort.subjects, preparation, options.address):
         digests.append(Digests.of(result.views))

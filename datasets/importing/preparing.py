@@ -2,9 +2,10 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from cbmtune.datasets.images.embeddings import vector_views
 from cbmtune.datasets.images.frames import File, UnreadableImage
 from cbmtune.datasets.images.preparation import View, prepare
 from cbmtune.datasets.images.steps import Preparation
@@ -22,6 +23,8 @@ class Prepared:
     """One subject's views, and a line about each of its files that gave none."""
 
     views: list[View]
+    names: list[str]
+    """Each view's name, which is empty if the views have none."""
     unreadable: list[str]
 
 
@@ -37,12 +40,20 @@ def prepare_all(
         yield from batch
 
 
+def views_of(source: Source, preparation: Preparation) -> list[View]:
+    """The views that one image or embedding gives. Raises UnreadableImage."""
+    if not preparation.embedding:
+        return prepare(source.image, source.masks, preparation)
+    return vector_views(source.embeddings(), preparation.embedding.width, source.place)
+
+
 def _prepare_batch(preparation: Preparation, batch: Batch) -> list[Prepared]:
-    results = [Prepared([], []) for _ in batch]
+    results = [Prepared([], [], []) for _ in batch]
     for result, sources in zip(results, batch, strict=True):
         for source in sources:
             try:
-                result.views.extend(prepare(source.image, source.masks, preparation))
+                result.views.extend(views := views_of(source, preparation))
+                result.names.extend([source.name] * len(views))
             except UnreadableImage as error:
                 result.unreadable.append(str(error))
     return results
@@ -55,7 +66,7 @@ def _batches(subjects: Sequence[Subject]) -> Iterator[Batch]:
     for subject in subjects:
         batch.append(subject.sources)
         with suppress(OSError):  # Reading the file reports it.
-            size += sum(source.image.path.stat().st_size for source in subject.sources)
+            size += sum(s.image.path.stat().st_size for s in subject.sources if s.matrix is None)
         if size >= _BATCH_BYTES or len(batch) == _BATCH_SUBJECTS:
             yield batch
             batch, size = [], 0
@@ -86,6 +97,6 @@ def _portable(batch: Batch) -> Batch:
             return file
 
     return [
-        tuple(Source(loaded(source.image), tuple(map(loaded, source.masks))) for source in sources)
+        tuple(replace(s, image=loaded(s.image), masks=tuple(map(loaded, s.masks))) for s in sources)
         for sources in batch
     ]

@@ -34,6 +34,10 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, int | float) else value
 
 
+def _path_as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
 def _one_or_more(value: object) -> object:
     """A pattern or a path may hold commas, so it is never split."""
     return [value] if isinstance(value, str | Path) else value
@@ -41,6 +45,9 @@ def _one_or_more(value: object) -> object:
 
 Text = Annotated[str, BeforeValidator(_as_text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+Patterns = Annotated[
+    tuple[Annotated[str, BeforeValidator(_path_as_text)], ...], BeforeValidator(_one_or_more)
+]
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
 
 
@@ -72,7 +79,9 @@ class Recipe(Steps):
     folder: Path | None = None
     concept_set: Literal[312, 112] = 312
     sheet: Text | None = None
-    images: Annotated[tuple[str, ...], BeforeValidator(_one_or_more)] = ()
+    images: Patterns | dict[Text, Patterns] = ()
+    embeddings: Patterns | dict[Text, Patterns] = ()
+    embedding_columns: Text | None = None
     mask: str | None = None
     id: Text | None = None
     group: Text | None = None
@@ -109,6 +118,22 @@ class Recipe(Steps):
         return named
 
     @property
+    def views(self) -> list[tuple[str, str]]:
+        """Each pattern or file of embeddings, after the name of its views, which may be empty."""
+        given = self.embeddings or self.images
+        named = given if isinstance(given, dict) else {"": given}
+        return [(name, text) for name, texts in named.items() for text in texts]
+
+    @property
+    def view_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for name, _ in self.views if name))
+
+    @property
+    def patterns(self) -> list[Pattern]:
+        """Those that find each row's files. A file of many rows' embeddings needs none."""
+        return [Pattern.parse(text) for _, text in self.views if "{" in text or not self.embeddings]
+
+    @property
     def steps(self) -> Steps:
         steps = {name: getattr(self, name) for name in Steps.model_fields}
         return Steps(**steps | {"cut": self.cut and self.mask is not None})
@@ -118,14 +143,14 @@ class Recipe(Steps):
         """The columns that a table must have."""
         named = [self.id, self.group, self.label, self.fold, self.split, *self.concepts, *self.keep]
         named += [*self.inputs, self.list_column]
-        for pattern in filter(None, (*self.images, self.mask)):
-            named += Pattern.parse(pattern).columns
+        for pattern in (*self.patterns, *map(Pattern.parse, filter(None, [self.mask]))):
+            named += pattern.columns
         return list(dict.fromkeys(filter(None, named)))
 
     @property
     def naming_columns(self) -> list[str]:
         """The columns by which another file may refer to subjects."""
-        in_patterns = (name for text in self.images for name in Pattern.parse(text).columns)
+        in_patterns = (name for pattern in self.patterns for name in pattern.columns)
         return list(filter(None, [self.id, *in_patterns, self.group]))
 
     def column(self, name: str) -> Column:
@@ -171,9 +196,16 @@ def anchored(recipe: Recipe, folder: Path) -> Recipe:
             return {name: anchor(path) for name, path in paths.items()}
         if isinstance(paths, tuple):
             return tuple(map(anchor, paths))
+        if isinstance(paths, str):  # A pattern is relative to its table.
+            return paths if "{" in paths else str(anchor(Path(paths)))
         return (folder / paths.expanduser()).absolute()
 
-    located = {"table": recipe.table, "folder": recipe.folder, "split_lists": recipe.split_lists}
+    located: dict[str, object] = {
+        "table": recipe.table,
+        "folder": recipe.folder,
+        "split_lists": recipe.split_lists,
+    }
+    located |= {"embeddings": recipe.embeddings}
     absolute = {key: anchor(at) for key, at in located.items() if at}
     if recipe.like and "://" not in recipe.like:
         absolute["like"] = str(anchor(Path(recipe.like)))
@@ -182,7 +214,13 @@ def anchored(recipe: Recipe, folder: Path) -> Recipe:
 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = {**base, **overrides}
-    for key in base.keys() & overrides.keys() - {"classes", "table", "split_lists"}:
+    for key in base.keys() & overrides.keys() - {
+        "classes",
+        "table",
+        "split_lists",
+        "images",
+        "embeddings",
+    }:
         if isinstance(base[key], Mapping) and isinstance(overrides[key], Mapping):
             merged[key] = _merged(base[key], overrides[key])
     return merged

@@ -4,16 +4,13 @@ A list of numbers can mean ids, rows from 0 or rows from 1, and a wrong guess pu
 into training. So a reading is taken only where the options or the lists themselves settle it.
 """
 
-import re
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+from dataclasses import dataclass, replace
 
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.format.audit import Finding, finding
-from cbmtune.datasets.images.decoding import SUFFIXES
 from cbmtune.datasets.importing.list_files import Listing, read_listing
+from cbmtune.datasets.importing.lookup import cell_finder, plain_number
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.importing.split_names import is_for_development, usual_name
 from cbmtune.datasets.spreadsheet.tables import Table
@@ -21,8 +18,6 @@ from cbmtune.datasets.words import normalise, some
 
 Lists = Sequence[tuple[str, Listing]]
 """Each list, after the name of its split."""
-
-_SCIENTIFIC = re.compile(r"\d\.\d+e\+\d\d")
 
 
 @dataclass(frozen=True)
@@ -39,7 +34,7 @@ class _Reading:
 
 
 def with_listed_splits(table: Table, recipe: Recipe) -> tuple[Table, list[Finding]]:
-    """The table with each row's split. Unlisted rows are for training, unless that has a list."""
+    """The table with its splits. Unlisted rows are for training, or blank if it has a list."""
     named = [recipe.list_column] if recipe.list_column else recipe.naming_columns
     columns = list(dict.fromkeys(map(normalise, named)))
     values = {normalise(cell) for name in columns for cell in set(table.column(name))}
@@ -64,7 +59,7 @@ def with_listed_splits(table: Table, recipe: Recipe) -> tuple[Table, list[Findin
     rest = "" if has_training else "train"
     splits = [claims[row][0] if row in claims else rest for row in range(len(table))]
     unlisted = (place for place, split in zip(table.places, splits, strict=True) if not split)
-    return table.in_splits(splits), [
+    return replace(table, splits=splits), [
         *finding("unlisted", "Rows left out because no list names them", unlisted),
         *finding("listed-no-row", "Entries of lists that name no row", _unknown(lists, reading)),
     ]
@@ -92,7 +87,7 @@ def _choose_reading(table: Table, recipe: Recipe, lists: Lists, columns: list[st
 
     headed = [name for name in columns if any(name == listing.heading for _, listing in lists)]
     by_cell = [
-        reading(f"values of {name}", f"--list-column '{name}'", _cell_finder(table.column(name)))
+        reading(f"values of {name}", f"--list-column '{name}'", cell_finder(table.column(name)))
         for name in headed or columns
     ]
     best = min(by_cell, key=lambda each: len(each.unknown))
@@ -135,9 +130,9 @@ def _unknown(lists: Lists, reading: _Reading) -> list[str]:
 
 
 def _check_countable(table: Table) -> None:
-    if table.first_gap:
+    if gaps := [table.places[at] for at, number in enumerate(table.numbers) if at != number]:
         raise UserError(
-            f"The rows before {table.first_gap} are interrupted by an empty row, a header or the "
+            f"The rows before {gaps[0]} are interrupted by an empty row, a header or the "
             "end of a table, so row numbers could be counted in two ways. Make one unbroken "
             "table, or list ids."
         )
@@ -145,51 +140,8 @@ def _check_countable(table: Table) -> None:
 
 def _row_finder(table: Table, first: int) -> Callable[[str], Sequence[int]]:
     def find(entry: str) -> Sequence[int]:
-        number = _number(normalise(entry))
+        number = plain_number(normalise(entry))
         is_row = number.isdecimal() and len(number) < 10 and 0 <= int(number) - first < len(table)
         return [int(number) - first] if is_row else []
 
     return find
-
-
-def _cell_finder(cells: Sequence[str]) -> Callable[[str], Sequence[int]]:
-    """Finds the rows with a cell, or else those of the only cell that is loosely the same."""
-    rows: dict[str, list[int]] = defaultdict(list)
-    for row, cell in enumerate(cells):
-        rows[_path(cell)].append(row)
-    alike: dict[str, list[str]] = defaultdict(list)
-    for word in rows:
-        alike[_loose(word)].append(word)
-
-    def find(entry: str) -> Sequence[int]:
-        if (word := _path(entry)) in rows:
-            return rows[word]
-        # `test/1.png` is the cell `1`, but not the cell `train/1.png`.
-        fits = [each for each in alike.get(_loose(word), []) if _same_folder(each, word)]
-        return rows[fits[0]] if len(fits) == 1 else []
-
-    return find
-
-
-def _path(text: str) -> str:
-    return normalise(text).replace("\\", "/")
-
-
-def _same_folder(one: str, other: str) -> bool:
-    """Whether the folders of one path are the last folders of the other."""
-    folders = (reversed(PurePosixPath(path).parent.parts) for path in (one, other))
-    return all(a == b for a, b in zip(*folders, strict=False))
-
-
-def _loose(word: str) -> str:
-    """A name without its folders, an image's ending or leading zeros."""
-    name = word.rpartition("/")[2]
-    ending = next((suffix for suffix in SUFFIXES if name.endswith(suffix)), "")
-    return _number(name.removesuffix(ending))
-
-
-def _number(word: str) -> str:
-    """A whole number in its plain form, even as `numpy.savetxt` writes it, or else the word."""
-    if _SCIENTIFIC.fullmatch(word) and float(word).is_integer():
-        return str(int(float(word)))
-    return word.lstrip("0") or "0" if word.isdecimal() else word

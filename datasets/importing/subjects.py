@@ -14,6 +14,7 @@ from cbmtune.datasets.importing.cells import Cells, Members
 from cbmtune.datasets.importing.classes import found_classes, named_classes, with_blanks_read
 from cbmtune.datasets.importing.cohort import Cohort, Subject
 from cbmtune.datasets.importing.concepts import Encoded, encode_column
+from cbmtune.datasets.importing.embedding_matching import match_embeddings
 from cbmtune.datasets.importing.kept_columns import kept_columns
 from cbmtune.datasets.importing.matching import match_files
 from cbmtune.datasets.importing.option_checks import check_columns
@@ -24,7 +25,6 @@ from cbmtune.datasets.importing.patients import (
     join_patients,
     placeholders,
 )
-from cbmtune.datasets.importing.patterns import Pattern
 from cbmtune.datasets.importing.recipe import Recipe
 from cbmtune.datasets.importing.split_lists import with_listed_splits
 from cbmtune.datasets.importing.splits import given_folds, given_splits, required
@@ -39,13 +39,17 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
     check_columns(table, recipe)
     table, unlisted = with_listed_splits(table, recipe) if recipe.split_lists else (table, [])
     everyone, findings = _identify(table, recipe)
+    if unlisted:
+        listed = ((name, [r for r in rows if table.splits[r]]) for name, rows in everyone.items())
+        everyone = {name: rows for name, rows in listed if rows}
     findings += unlisted + _in_several_tables(table, everyone)
     class_values = [value for values in recipe.classes.values() for value in values]
     labels = Cells.read(table, recipe.label, recipe, list(everyone.values()), keep=class_values)
     labels = with_blanks_read(labels, recipe)
     labelled = _labelled(everyone, labels, recipe, findings)
 
-    matches = match_files(table, recipe, list(labelled.values()))
+    match = match_files if recipe.patterns else match_embeddings
+    matches = match(table, recipe, list(labelled.values()))
     findings += matches.findings
     sources = {name: own for name, own in zip(labelled, matches.sources, strict=True) if own}
     members = [labelled[name] for name in sources]
@@ -73,13 +77,16 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
     concepts = tuple(concept for column in encoded for concept in column.concepts)
     variables = tuple(variable for column in inputs for variable in column.concepts)
     cohort = Cohort(
-        Schema(classes=classes.names, concepts=concepts, variables=variables),
+        Schema(
+            classes=classes.names, concepts=concepts, variables=variables, views=recipe.view_names
+        ),
         subjects,
         np.hstack([column.values for column in encoded]),
         _certainties(table, recipe, members),
         findings,
         kept_columns(table, recipe, members),
         {recipe.group: tied_pairs([group] for group in groups)} if recipe.group else {},
+        origin=matches.origin,
         variables=np.hstack([column.values for column in inputs]) if inputs else None,
     )
     return join_patients(cohort, _patient_columns(table, recipe, members))
@@ -88,9 +95,11 @@ def build_cohort(table: Table, recipe: Recipe) -> Cohort:
 def _identify(table: Table, recipe: Recipe) -> tuple[dict[str, list[int]], list[Finding]]:
     """The rows of each subject, by its id."""
     subjects: dict[str, list[int]] = defaultdict(list)
+    if not (recipe.id or recipe.patterns):
+        return {place: [row] for row, place in enumerate(table.places)}, []
     if not recipe.id:
         seen: Counter[str] = Counter()
-        patterns = [dict.fromkeys(Pattern.parse(text).columns) for text in recipe.images]
+        patterns = [dict.fromkeys(pattern.columns) for pattern in recipe.patterns]
         by_pattern = (zip(*map(table.column, names), strict=True) for names in patterns)
         for row, choices in enumerate(zip(*by_pattern, strict=True)):
             name = first = " ".join(map(tidy, next(filter(all, choices), choices[0])))

@@ -29,7 +29,7 @@ from cbmtune.datasets.format.shards import Index, encode_index, encode_shard, en
 from cbmtune.datasets.images.preparation import View
 from cbmtune.datasets.images.signature import Signatures
 from cbmtune.datasets.images.steps import Preparation
-from cbmtune.datasets.importing.auditing import audit
+from cbmtune.datasets.importing.auditing import audit, equal_embeddings
 from cbmtune.datasets.importing.cohort import Cohort, Subject
 from cbmtune.datasets.importing.duplicates import Digests, Duplicates
 from cbmtune.datasets.importing.indexing import Stored, build_index
@@ -38,6 +38,8 @@ from cbmtune.datasets.importing.split_names import is_sealed
 from cbmtune.datasets.in_use import refuse_if_in_use
 
 SHARD_BYTES = 16 << 20
+_MOST_ROWS = 20
+"""Of unusable embeddings in a message, since one fault in a file may spoil every row."""
 
 Progress = Callable[[int, int], None]
 
@@ -110,6 +112,9 @@ class _Writer:
         cohort = replace(cohort, findings=[*cohort.findings, *self._findings(preparation)])
         report = audit(cohort, index, names.tolist(), duplicates)
         report = report.model_copy(update={"recipe": options.recipe})
+        if preparation.embedding:
+            origin = f", from {cohort.origin}" if cohort.origin else ""
+            report = report.model_copy(update={"embeddings": preparation.kind + origin})
 
         # The pixels' hashes cover the intensity scale. Leaving it out here keeps the fingerprint
         # that release 0.1.0 gave to the same pixels, and so keeps that release's runs valid.
@@ -152,8 +157,10 @@ class _Writer:
                     options.progress(done, len(order))
         if self.unreadable and not (options.skip_unreadable and self.stored):
             way_out = "" if options.skip_unreadable else ", or add --skip-unreadable"
-            headline = f"{len(self.unreadable):,} image(s) cannot be used. Mend them{way_out}."
-            raise UserError("\n  ".join([headline, *self.unreadable]))
+            noun, count = "embedding" if preparation.embedding else "image", len(self.unreadable)
+            headline = f"{count:,} {noun}(s) cannot be used. Mend them{way_out}."
+            shown = self.unreadable[: _MOST_ROWS if preparation.embedding else None]
+            raise UserError("\n  ".join([headline, *shown]))
         self._flush()
 
     def _add(self, position: int, subject: Subject, result: Prepared) -> None:
@@ -170,7 +177,12 @@ class _Writer:
         self.waiting[subject.id] = views
         self.waiting_bytes += len(masks) + sum(len(view.image) for view in views)
         mask_hash = hashlib.sha256(masks).hexdigest() if masks else ""
-        self.stored.append(Stored(position, subject, Digests.of(views), mask_hash))
+        digests = Digests.of(views)
+        if not views[0].signatures.size:
+            # A model knows its training views by these. Equal embeddings may be two subjects'.
+            own = tuple(digest(subject.id.casefold(), each) for each in digests.source_hashes)
+            digests = replace(digests, source_hashes=own)
+        self.stored.append(Stored(position, subject, digests, mask_hash, result.names))
 
     def _flush(self) -> None:
         part = self._put("views", "arrow", encode_shard(self.waiting))
@@ -184,7 +196,8 @@ class _Writer:
         for each in self.stored:
             if each.subject.split == name:
                 content.update(" ".join([*each.digests.stored_hashes, each.mask_hash]).encode())
-        for column in (column for key, column in vars(index).items() if key != "kept"):
+        skipped = {"kept"} if index.view_names.any() else {"kept", "view_names"}
+        for column in (column for key, column in vars(index).items() if key not in skipped):
             is_text = column.dtype.kind == "U"
             content.update(digest(column.tolist()).encode() if is_text else column.tobytes())
         return Split(
@@ -193,7 +206,9 @@ class _Writer:
             index=self._put("index", "arrow", encode_index(index)),
             shards=tuple(self.shards[name]),
             sealed=is_sealed(name),
-            signatures=self._put("signatures", "arrow", encode_signatures(signatures)),
+            signatures=self._put("signatures", "arrow", encode_signatures(signatures))
+            if signatures.size
+            else None,
         )
 
     def _put(self, kind: str, suffix: str, content: bytes) -> Part:
@@ -203,9 +218,11 @@ class _Writer:
         return part
 
     def _findings(self, preparation: Preparation) -> list[Finding]:
+        noun = "embedding" if preparation.embedding else "image"
         return [
-            *finding("unreadable", "Images skipped as unusable", self.unreadable),
-            *finding("no-readable-image", "Subjects left out with no usable image", self.lost),
+            *finding("unreadable", f"{noun.capitalize()}s skipped as unusable", self.unreadable),
+            *finding("no-readable-image", f"Subjects left out with no usable {noun}", self.lost),
+            *(equal_embeddings(self.stored) if preparation.embedding else ()),
             *finding(
                 "frames-skipped",
                 f"Subjects with files of more than {preparation.frames} frames, of which that many "

@@ -37,6 +37,10 @@ def _counts(audit: Audit, uri: str, everything: bool) -> Iterator[str]:
     yield f"  splits    {listed(splits)}"
     yield f"  classes   {classes}"
     yield "  views     " + listed({f"with {n}:": c for n, c in audit.views_per_subject.items()})
+    if audit.named_views:
+        yield f"  named     {listed(audit.named_views)}"
+    if audit.embeddings:
+        yield f"  input     {audit.embeddings}"
     yield from (f"  scale     {kind}: {scale}" for kind, scale in audit.scales.items())
     if audit.kept:
         yield "  kept      " + ", ".join(f"{n} ({c:,} values)" for n, c in audit.kept.items())

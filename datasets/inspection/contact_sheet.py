@@ -16,6 +16,7 @@ _PAPER, _INK = "#f4f4f4", "#202020"
 
 
 def contact_sheet(dataset: Dataset, size: int) -> Image.Image:
+    dataset.require_images("A contact sheet")
     subjects = _pick(dataset)
     views = {
         subject: range(dataset.offsets[subject], dataset.offsets[subject + 1])

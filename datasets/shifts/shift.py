@@ -37,6 +37,8 @@ def shifted(dataset: Dataset, shift: Shift, seed: int = 0) -> Dataset:
     if shift.concept_share < 1 or shift.duplicate_share:
         some = _some_concepts(dataset, shift.concept_share, shift.duplicate_share, seed)
         dataset = step(some, shift.concept_share, shift.duplicate_share)
+    if shift.background is not None or shift.corruption is not None:
+        dataset.require_images("A background or corruption")
     if shift.background is not None:
         if not dataset.has_masks:
             raise UserError(f"background needs masks, and {dataset.uri} has none. Use --mask.")

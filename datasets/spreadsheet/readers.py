@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime, time
 from functools import partial
 from pathlib import Path
@@ -16,9 +17,11 @@ from cbmtune.datasets.spreadsheet.ods_merges import Merge, ods_merges
 from cbmtune.datasets.words import normalise
 
 if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
     from python_calamine import CalamineSheet
 
 MAX_BYTES = 200_000_000
+PARQUET = (".parquet", ".pq")
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 Rows = Iterator[Sequence[str]]
@@ -28,15 +31,20 @@ class OpenQuote(UserError):
     """A text table has a quote that never closes, at least with this delimiter."""
 
 
-def readings(path: Path, sheet: str | None) -> Sequence[tuple[str, Callable[[], Rows]]]:
-    """Each way to read a file, with its name for messages: one for each sheet or delimiter."""
+def readings(
+    path: Path, sheet: str | None, is_wanted: Callable[[str], bool] = lambda _: True
+) -> Sequence[tuple[str, Callable[[], Rows]]]:
+    """Each way to read a file, with its name for messages: one for each sheet or delimiter.
+
+    The cells of a column whose name is not wanted may be left out.
+    """
     suffix = path.suffix.lower()
     if sheet is not None and suffix not in _SPREADSHEETS:
         raise UserError(f"{path} is not a workbook, so it has no sheets. Leave out --sheet.")
     if suffix in _SPREADSHEETS:
         return _sheets(path, sheet)
-    if suffix in (".parquet", ".pq"):
-        return [(path.name, partial(_parquet_rows, path, _read_bytes(path)))]
+    if suffix in PARQUET:
+        return [(path.name, partial(_parquet_rows, path, is_wanted))]
     text = read_text(path)
     return [(path.name, partial(_text_rows, path, text, mark)) for mark in ",;\t|"]
 
@@ -119,17 +127,28 @@ def _sheet_rows(sheet: "CalamineSheet", merges: Sequence[Merge] | None) -> Rows:
     return iter(rows)
 
 
-def _parquet_rows(path: Path, content: bytes) -> Rows:
+@contextmanager
+def open_parquet(path: Path) -> Iterator["ParquetFile"]:
+    """The open file. Any failure to read it becomes a UserError."""
     import pyarrow as pa
     from pyarrow.parquet import ParquetFile
 
     try:
-        file = ParquetFile(pa.BufferReader(content))
-        yield file.schema_arrow.names
-        for batch in file.iter_batches(4096):
-            yield from zip(*(map(_text, cells.to_pylist()) for cells in batch.columns), strict=True)
+        with path.open("rb") as file:
+            yield ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (pa.ArrowException, OSError):
         raise UserError(f"{path} is not a readable Parquet file. Write it again.") from None
+
+
+def _parquet_rows(path: Path, is_wanted: Callable[[str], bool]) -> Rows:
+    """Only the wanted columns are read, since the others may hold gigabytes of embeddings."""
+    with open_parquet(path) as file:
+        names = sorted(file.schema_arrow.names, key=lambda name: not is_wanted(name))
+        yield names
+        for batch in file.iter_batches(4096, columns=list(filter(is_wanted, names))):
+            yield from zip(*(map(_text, cells.to_pylist()) for cells in batch.columns), strict=True)
 
 
 def _text(cell: object) -> str:

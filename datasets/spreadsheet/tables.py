@@ -4,11 +4,12 @@ The header, the delimiter and the sheet are all found one way: by looking for th
 the columns which the user named.
 """
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import compress, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -37,9 +38,9 @@ class Table:
     certainties: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
     unwanted_images: frozenset[str] = frozenset()
     files: Sequence[Path] = ()
-    """Each row's file, where there are several."""
-    first_gap: str | None = None
-    """The place of the first row that does not directly follow the one before it."""
+    """Each row's file, for the user's own tables."""
+    numbers: Sequence[int] = ()
+    """Each row's number in its file, from 0 under the header. Empty rows count too."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -52,19 +53,6 @@ class Table:
                 return cells
         raise MissingColumn(f"There is no column '{name}'. {nearest(name, self.columns)}")
 
-    def in_splits(self, splits: Sequence[str]) -> "Table":
-        """The table with these splits, and without the rows whose split is blank."""
-        has_split = np.array(list(map(bool, splits)))
-        return Table(
-            {name: list(compress(cells, splits)) for name, cells in self.columns.items()},
-            list(compress(self.places, splits)),
-            list(compress(self.folders, splits)),
-            list(filter(None, splits)),
-            {name: values[has_split] for name, values in self.certainties.items()},
-            self.unwanted_images,
-            list(compress(self.files, splits)),
-        )
-
 
 def read_splits(
     paths: Mapping[str, Sequence[Path]], wanted: Sequence[str], sheet: str | None
@@ -72,7 +60,7 @@ def read_splits(
     """The tables of each split, all as one."""
     table = read_tables([path for own in paths.values() for path in own], wanted, sheet)
     split_of = {path: split for split, own in paths.items() for path in own}
-    return table.in_splits([split_of[path] for path in table.files])
+    return replace(table, splits=[split_of[path] for path in table.files])
 
 
 def read_tables(paths: Sequence[Path], wanted: Sequence[str], sheet: str | None) -> Table:
@@ -82,9 +70,10 @@ def read_tables(paths: Sequence[Path], wanted: Sequence[str], sheet: str | None)
         raise UserError(f"The table {twice[0]} is given twice. Give it once.")
     parts = [read_table(path, wanted, sheet) for path in paths]
     if len({path.name for path in paths}) < len(paths):
+        folders = [path.parent.relative_to(os.path.commonpath(paths)) for path in paths]
         parts = [
-            replace(part, places=[f"{path.parent.name}/{place}" for place in part.places])
-            for path, part in zip(paths, parts, strict=True)
+            replace(part, places=[f"{folder}/{place}" for place in part.places])
+            for folder, part in zip(folders, parts, strict=True)
         ]
     names = {normalise(name): name for part in reversed(parts) for name in part.columns}
     common = set(names).intersection(*(map(normalise, part.columns) for part in parts))
@@ -105,13 +94,15 @@ def read_tables(paths: Sequence[Path], wanted: Sequence[str], sheet: str | None)
         places=[place for part in parts for place in part.places],
         folders=[folder for part in parts for folder in part.folders],
         files=[path for path, part in zip(paths, parts, strict=True) for _ in part.places],
-        first_gap=parts[1].places[0] if len(parts) > 1 else parts[0].first_gap,
+        numbers=[number for part in parts for number in part.numbers],
     )
 
 
 def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None) -> Table:
     """The wanted columns and any that names patients, without title, header and empty rows."""
-    headers = [_Header.find(name, rows, wanted) for name, rows in readings(path, sheet)]
+    sought = set(map(normalise, wanted))
+    ways = readings(path, sheet, lambda name: normalise(name) in sought or may_name_patients(name))
+    headers = [_Header.find(name, rows, wanted) for name, rows in ways]
     best = max(headers, key=lambda header: header.merit)
     patients = {name: at for at, name in enumerate(best.names) if may_name_patients(name)}
     positions = patients | {name: best.position(name) for name in wanted}
@@ -120,17 +111,15 @@ def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None) -> T
         raise UserError(f"{names} all have these columns. Choose one with --sheet.")
 
     columns: dict[str, list[str]] = {name: [] for name in positions}
-    places: list[str] = []
-    first_gap = None
+    places, numbers = [], []
     for number, place, row in best.body():
         places.append(place)
-        if not first_gap and number != best.number + len(places):
-            first_gap = place
+        numbers.append(number - best.number - 1)
         for name, position in positions.items():
             columns[name].append(sys.intern(row[position].strip()) if position < len(row) else "")
     if not places:
         raise UserError(f"{best.source} has a header but no rows. Check that it is the right file.")
-    return Table(columns, places, [path.parent] * len(places), first_gap=first_gap)
+    return Table(columns, places, [path.parent] * len(places), numbers=numbers)
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,16 @@ _TABLE_FILE = re.compile(r".*\.(csv|tsv|tab|txt|xls[xmb]?|ods|parquet|pq)", re.I
 @click.option(
     "--images",
     multiple=True,
-    metavar="PATTERN",
-    help="A row's files, such as '{case}_*.jpg'. Repeat it for more views, in order.",
+    metavar="[NAME=]PATTERN",
+    help="A row's files, such as '{case}_*.jpg'. Repeat it for more views, which may have names.",
 )
+@click.option(
+    "--embeddings",
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help="In place of images: a Parquet or .npy file of vectors, or a pattern of .npy files.",
+)
+@click.option("--embedding-columns", metavar="NAME", help="Those of a Parquet file, such as 'f*'.")
 @click.option("--label", metavar="COL", help="The column to predict.")
 @click.option("--concepts", multiple=True, metavar="A,B,C", help="The columns of findings.")
 @click.option(
@@ -120,10 +127,12 @@ def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
     text. Every match is a view.
     """
     from cbmtune.datasets.api import import_data
+    from cbmtune.datasets.importing.patterns import by_view_name
     from cbmtune.tuning.outputs.progress import progress
 
     source, folder = _source(sources)
     flags["columns"] = _column_rules(flags)
+    flags |= {name: by_view_name(flags[name], f"--{name}") for name in ("images", "embeddings")}
     flags["split_lists"] = _by_split(flags["split_lists"])
     flags |= {
         name: ",".join(flags[name]) or None
@@ -134,7 +143,7 @@ def import_command(sources: tuple[str, ...], out: str, **flags: Any) -> None:
         imported = import_data(source, folder, out=out, progress=update, **options)
     click.echo(str(imported))
     data = shlex.quote(out)
-    click.echo(f"\nSee the images:  cbm-tune inspect {data}")
+    click.echo("" if imported.audit.embeddings else f"\nSee the images:  cbm-tune inspect {data}")
     if len(imported.audit.sealed) < len(imported.audit.splits):
         click.echo(f"Start a search:  cbm-tune sweep data={data}")
 
@@ -168,7 +177,7 @@ def inspect_command(
         raise UserError("Choose among --all, --json and --recipe, and --sheet or --no-sheet.")
     if size and not sheet and (no_sheet or only):
         raise UserError("--size has no effect, since no contact sheet is drawn. Leave it out.")
-    if not (sheet or no_sheet or recipe or as_json):
+    if not (sheet or no_sheet or recipe or as_json or inspect(data).audit.embeddings):
         sheet = re.sub(r"[^\w.-]+", "-", Path(data).resolve().name) + "-sheet.png"
     found = inspect(
         data, sheet=None if no_sheet else sheet, size=160 if size is None else size, verify=verify

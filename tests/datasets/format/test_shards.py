@@ -37,6 +37,7 @@ def indexes(draw):
         kept=texts(2 * subjects).reshape(subjects, 2),
         view_counts=counts,
         view_hashes=texts(int(counts.sum())),
+        view_names=np.arange(sum(counts)) % draw(st.integers(1, 3)),
     )
 
 
