@@ -24,6 +24,8 @@ ENGINE = 4
 It names the feature caches. A run records the one that it began under, for the keys of its fits.
 """
 
+_FOCUS_GRID = 16
+
 Stage = Literal["joint", "concepts", "target"]
 
 
@@ -50,11 +52,16 @@ def _finetunes(earlier: Settings) -> bool:
     return earlier["finetune"] != "none"
 
 
+def _pools(earlier: Settings) -> bool:
+    return not _finetunes(earlier) and bool(earlier["depths"])
+
+
 def _is_joint(earlier: Settings) -> bool:
     return earlier["training"] == "joint"
 
 
 _FRAMING = Scope("concepts", cache="features", follows_search=True)
+_POOLING = Scope("concepts", read_if=_pools, follows_search=True)
 _FINETUNING = Scope("concepts", read_if=_finetunes)
 _PER_MEMBER = Scope("concepts", per_member=True)
 
@@ -94,11 +101,29 @@ class Config(BaseModel):
     """The side of the encoder's square input, in pixels."""
     zoom: Annotated[float, _FRAMING] = Field(1.0, ge=1, le=8)
     """Centre-crop each view by this factor: 2 keeps half its width."""
+    depths: Annotated[int, replace(_FRAMING, read_if=lambda s: not _finetunes(s))] = Field(
+        0, ge=0, le=8
+    )
+    """At how many evenly spaced depths a frozen encoder's patch vectors are read. With 0, the heads
+    read only the encoder's own vector, such as its class token."""
+    pooling: Annotated[Literal["own", "even", "centre", "focus", "mask"], _POOLING] = "even"
+    """[How the patches are pooled](models.md#pooling): `even`, around the `centre` too, by a
+    `focus` that is learnt from masks, by the `mask` itself, or not at all (`own`)."""
+    focus_grid: Annotated[int, replace(_POOLING, cache="features")] = Field(0, ge=0, le=64)
+    """The side of the grid of patches that is cached for a focus. With 0, `pooling: focus` takes
+    16, and the other poolings cache none."""
     silhouette: Annotated[bool, _FRAMING] = False
     """Also encode the shape of each view's mask. The data needs masks."""
     mirror: Annotated[bool, replace(_FRAMING, read_if=lambda s: s["finetune"] != "last")] = False
     """Average each view's features with its mirror image's, except in fine-tuning steps."""
-    standardise: Annotated[bool, Scope("concepts", read_if=lambda s: not _finetunes(s))] = False
+    projection: Annotated[int, replace(_POOLING, read_if=lambda s: not _finetunes(s))] = Field(
+        0, ge=0, le=2048
+    )
+    """Give the heads only so many principal components of the standardised frozen features, found
+    on the fold's training subjects; 0 is all features."""
+    standardise: Annotated[
+        bool, Scope("concepts", read_if=lambda s: not (_finetunes(s) or s["projection"]))
+    ] = False
     """Standardise frozen features with the mean and deviation of the fold's training subjects."""
     augment: Annotated[Literal["none", "paper", "flips"], Scope("concepts", "features")] = "none"
     """Data augmentation: `none`, `flips` (flips and quarter turns), or the MVCBM `paper`'s."""
@@ -156,6 +181,18 @@ class Config(BaseModel):
         "probabilities"
     )
     """What the target head reads of the concepts: `probabilities`, `logits` or `hard` (0 or 1)."""
+    random_interventions: Annotated[
+        float,
+        Scope(
+            "target",
+            read_if=lambda s: s["bottleneck"] != "logits" and s["training"] != "independent",
+        ),
+    ] = Field(0.0, ge=0, le=1)
+    """The probability that training gives the target head a concept's true value, so that it learns
+    to answer from corrected concepts."""
+    cross_fit: Annotated[Weight, Scope("target", per_member=True)] = 0.0
+    """How freely `ridge` learns from the held-out logits of concepts that are not set, as an
+    inverse L2 penalty. With 0, concepts count only as their true values would."""
     target_layers: Annotated[Layers, Scope("target")] = "6"
     """Widths of the target head's hidden layers, or `none` for a linear head."""
     lr: Annotated[Rate, Scope("target", per_member=True)] = 1e-4
@@ -185,17 +222,30 @@ class Config(BaseModel):
         return 2 if "side" in self.kind.reads and self.finetune != "none" else 1
 
     @property
+    def pools_patches(self) -> bool:
+        return self.finetune == "none" and self.depths > 0
+
+    @property
+    def has_readout(self) -> bool:
+        """Whether a pooling or a projection stands between the encoder and the heads."""
+        return self.finetune == "none" and bool(self.depths or self.projection)
+
+    @property
+    def grid(self) -> int:
+        """The side of the cached grid of patches."""
+        return self.pools_patches * (self.focus_grid or _FOCUS_GRID * (self.pooling == "focus"))
+
+    @property
     def framing(self) -> tuple[int, float, bool]:
         """The arguments of `Dataset.pixels`."""
         return self.size, self.zoom, self.silhouette
 
     def teacher_forcing(self, stage: Stage) -> float:
         """The probability that the target head trains on a concept's true value."""
-        return (
-            1.0
-            if (stage, self.training) == ("target", "independent")
-            else self.kind.teacher_forcing
-        )
+        if (stage, self.training) == ("target", "independent"):
+            return 1.0
+        own = stage != "concepts" and self.bottleneck != "logits"
+        return self.kind.teacher_forcing or own * self.random_interventions
 
     @property
     def variant(self) -> str:
@@ -242,7 +292,7 @@ class Config(BaseModel):
 
     def encoder_config(self) -> "Config":
         """This configuration with only its encoder's settings, and defaults for the rest."""
-        values = self.model_dump(by_alias=True)
+        values = self.model_dump(by_alias=True) | {"focus_grid": self.grid}
         return Config.model_validate({n: values[n] for n in SETTINGS if SCOPES[n].cache})
 
     def rate(self, stage: Stage, epoch: int) -> float:
@@ -274,11 +324,12 @@ _OPTIONAL = frozenset().union(*(kind.reads for kind in MODELS.values()))
 def _fixed(settings: Settings) -> Settings:
     """The settings that the model and its kind of training determine."""
     kind = model_kind(str(settings.get("model", "mvcbm")))
+    implied: dict[str, Value] = {"silhouette": True} if settings.get("pooling") == "mask" else {}
     if "training" not in kind.reads:
-        return {"training": "joint", **kind.fixed}
-    if settings.get("training") == "independent":  # Its target head learns from zeros and ones.
-        return {"bottleneck": "probabilities", **kind.fixed}
-    return kind.fixed
+        implied["training"] = "joint"
+    elif settings.get("training") == "independent":  # Its target head learns from zeros and ones.
+        implied["bottleneck"] = "probabilities"
+    return {**implied, **kind.fixed}
 
 
 def is_read(name: str, earlier: Settings) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cbmtune.cbm.config import Config, widths
+from cbmtune.cbm.encoders.patches import Layout
 from cbmtune.cbm.evaluation.scoring import continuous_columns
 from cbmtune.cbm.fusion import FUSIONS
 from cbmtune.cbm.layers import Linear, Seed, perceptron
@@ -27,6 +28,8 @@ class HeadSpec:
     seeds: Sequence[Seed]
     width: int
     """The length of a view's feature vector."""
+    layout: Layout | None = None
+    """That of the encoder's rows, from which a `Readout` makes the feature vectors."""
 
     @property
     def concepts(self) -> int:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 Seed = tuple[int, ...]
-_LENGTH = 6.0
+NORM = 6.0
 """The typical norm of standardised features. Fixing it lets one range of rates suit any encoder."""
 
 
@@ -51,7 +51,7 @@ class Standardiser(nn.Module):
     def fit(self, member: int, mean: NDArray[np.float32], spread: NDArray[np.float32]) -> None:
         """Set a member's statistics. A floor on `spread` keeps near-constant features small."""
         floor = 0.1 * float(spread.mean()) or 1.0
-        gain = torch.from_numpy(_LENGTH / len(mean) ** 0.5 / np.maximum(spread, floor))
+        gain = torch.from_numpy(NORM / len(mean) ** 0.5 / np.maximum(spread, floor))
         self.gain[member], self.shift[member] = gain, -gain * torch.from_numpy(mean)
 
     def forward(self, views: Tensor) -> Tensor:

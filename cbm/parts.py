@@ -1,15 +1,18 @@
 """Which two heads each model has, and the module that joins them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from cbmtune.cbm.config import Stage
+from cbmtune.cbm.encoders.patches import Layout
 from cbmtune.cbm.heads import ConceptHead, HeadSpec, Lower, Outputs, TargetHead
 from cbmtune.cbm.layers import Standardiser
 from cbmtune.cbm.plugins import load_plugin
-from cbmtune.cbm.variants import autoregressive, embedding, references, side_channels
+from cbmtune.cbm.readout import Readout
+from cbmtune.cbm.variants import autoregressive, embedding, gated, references, side_channels
 
 
 class Parts(NamedTuple):
@@ -21,6 +24,7 @@ class Parts(NamedTuple):
 
 PARTS = {
     "plain": Parts(),
+    "gated": Parts(upper=gated.GatedTarget),
     "embedding": Parts(embedding.ConceptEmbeddings, embedding.MixtureTarget),
     "autoregressive": Parts(autoregressive.LatentCode, autoregressive.ChainTarget),
     "residual": Parts(side_channels.WithResidual, side_channels.ResidualTarget),
@@ -45,6 +49,11 @@ class Heads(nn.Module):
         name = plan.config.kind.parts
         parts: Parts = PARTS[name] if name in PARTS else load_plugin(name)
         self.columns = plan.concepts
+        self.readout, self.takes_rows = None, True
+        """A stack runs the readout beforehand, and feeds the heads its vectors instead of rows."""
+        if plan.config.has_readout and stage != "target":
+            self.readout = Readout(plan.config, plan.layout or Layout(plan.width), len(plan.seeds))
+            plan = replace(plan, width=self.readout.width)
         standardises = plan.config.standardise and stage != "target"
         self.standardiser = Standardiser(len(plan.seeds), plan.width) if standardises else None
         self.lower = None if stage == "target" else parts.lower(plan)
@@ -68,6 +77,8 @@ class Heads(nn.Module):
         if self.lower is None:
             logits, side = views[:, :, 0].tensor_split([self.columns], -1)
             return Outputs(logits, side if side.numel() else None)
+        if self.readout is not None and self.takes_rows:
+            views = self.readout(views.flatten(1, 2)).unflatten(1, views.shape[1:3])
         views = views if self.standardiser is None else self.standardiser(views)
         out: Outputs = self.lower(views, present, dropout)
         return out

@@ -38,6 +38,9 @@ class ModelKind:
         return self.has_concepts and not self.oracle
 
 
+SET_LOGIT = 24.0
+"""What the `gated` target head reads of a concept that is set: this if present, or its negative."""
+
 _COOP_PAPER: dict[str, Value] = {"alpha": 0.01, "lr": 1e-3, "dropout": 0.5, "class_weights": False}
 _LINEAR: dict[str, Value] = {"target_layers": "none", "bottleneck": "logits"}
 _NO_CONCEPT_LOSS: dict[str, Value] = {"alpha": 0.0, "concept_noise": 0.0}
@@ -50,21 +53,33 @@ _FROZEN: dict[str, Value] = {
     "encoders": "shared",
 }
 _NO_SHARED: dict[str, Value] = _FROZEN | {"gamma": 0.0, "dropout": 0.0, "standardise": False}
-_PLAIN_VIEWS: dict[str, Value] = {"zoom": 1.0, "silhouette": False, "mirror": False}
+_NO_SHARED |= {"projection": 0}
+_PLAIN_VIEWS: dict[str, Value] = {"zoom": 1.0, "silhouette": False, "mirror": False, "depths": 0}
 _NO_IMAGE: dict[str, Value] = _NO_SHARED | _PLAIN_VIEWS | {"encoder": "tiny", "size": 8}
 _SOLVED: dict[str, Value] = (
     _NO_SHARED | _NO_BOTTLENECK | {"lr": 1.0, "epochs": 1, "batch": 64, "optimiser": "adam"}
 )
 _SOLVED |= {"weight_decay": 0.0, "halve_every": 0, "plateau": 0, "patience": 0}
 _POST_HOC = {"svm_c": {"log": [1e-3, 1]}, "sparsity": {"log": [1e-4, 1e-1]}}
-_TRAINING = frozenset({"training"})
+_CORRECTED = frozenset({"random_interventions"})
+_TRAINING = _CORRECTED | {"training"}
 
+CROSS_FIT = 0.1
+"""The value of `cross_fit` that a default search tries besides 0."""
 INPUTS_ONLY = "inputs-only"
 """The reference that reads the clinical variables and no image."""
 
 MODELS = {
     "mvcbm": ModelKind(reads=_TRAINING),
-    "coop": ModelKind(reads=frozenset({"beta"}), paper=_COOP_PAPER | _LINEAR | {"gamma": 0.01}),
+    "coop": ModelKind(reads=_CORRECTED | {"beta"}, paper=_COOP_PAPER | _LINEAR | {"gamma": 0.01}),
+    "ridge": ModelKind(
+        "gated",
+        frozenset({"cross_fit"}),
+        _SOLVED,
+        {"class_weights": False},
+        {"cross_fit": [0.0, CROSS_FIT]},
+        solver="ridge",
+    ),
     "cbm": ModelKind(
         reads=_TRAINING,
         paper=_COOP_PAPER | _LINEAR | {"concept_lr": 1e-3},

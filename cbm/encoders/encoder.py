@@ -1,7 +1,8 @@
-"""An encoder: pixels to one vector a view, split into a frozen and a trained part.
+"""An encoder: pixels to one row a view, split into a frozen and a trained part.
 
 The frozen part's output can be computed once and cached. With `finetune: none` that is the whole
-network, with `last` everything before the last block, and with `all` nothing.
+network, with `last` everything before the last block, and with `all` nothing. A row is the
+network's own vector. With `depths` it also has the pooled patches that `patches.py` describes.
 """
 
 import copy
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.augment import AUGMENTATIONS
 from cbmtune.cbm.encoders.backbones import create_backbone
+from cbmtune.cbm.encoders.patches import Layout, Patches
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.encoders.winograd import SmallMapConvolution
 from cbmtune.cbm.evaluation.metrics import Array
@@ -53,6 +55,9 @@ class Encoder(nn.Module):
             raise UserError(
                 f"size: {config.encoder} cannot take {config.size} px ({error}). Try its own size."
             ) from error
+        self.patches = Patches(self.network, config, blank) if config.pools_patches else None
+        self.layout = self.patches.layout if self.patches else Layout(self.width)
+        self.width = self.layout.width
         self.tail = self._find_tail(blank) if config.finetune == "last" else []
         for module in self.tail:
             module.requires_grad_(True)
@@ -82,11 +87,10 @@ class Encoder(nn.Module):
         if self.finetune == "all":
             return pixels
         with torch.no_grad():
-            views = self._normalise(pixels, generator)
             if not self.tail:
-                return self._vectors(views, self.mirror)
+                return self.whole(pixels, generator)
             with self._autocast():
-                rows = self._before(self.tail[0], views).float()
+                rows = self._before(self.tail[0], self._normalise(pixels, generator)).float()
         return rows.reshape(-1, self.looks, *rows.shape[1:])
 
     def forward(self, rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
@@ -102,9 +106,14 @@ class Encoder(nn.Module):
         with self._autocast():
             return self._through(self.tail, rows).float().reshape(-1, self.width)
 
-    def whole(self, pixels: Tensor) -> Tensor:
+    def whole(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Both parts in one pass that gradients can go through, from pixels to [V, width]."""
-        return self._vectors(self._normalise(pixels, None), self.mirror)
+        views = self._normalise(pixels, generator)
+        if self.patches is None:
+            return self._vectors(views, self.mirror)
+        with self._autocast():
+            rows: Tensor = self.patches(self.network, views, pixels[..., 3:])
+        return rows
 
     def train(self, mode: bool = True) -> Self:
         """Only the trained part ever leaves evaluation mode."""
@@ -204,6 +213,7 @@ class Encoders(nn.Module):
         self.each = [copy.deepcopy(start) for _ in range(positions * branches)]
         self.copies = nn.ModuleList(self.each)
         self.positions, self.width = positions, start.width * branches
+        self.layout = start.layout
 
     def forward(
         self, rows: Tensor, positions: Array, generator: torch.Generator | None = None

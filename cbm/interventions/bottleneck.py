@@ -18,6 +18,7 @@ from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Prediction, continuous_columns
 from cbmtune.cbm.heads import Outputs, TargetHead
 from cbmtune.cbm.parts import Heads
+from cbmtune.cbm.registry import SET_LOGIT
 from cbmtune.cbm.training.inference import Logits
 from cbmtune.cbm.training.stack import Stack
 from cbmtune.cbm.training.targets import TrainStats
@@ -69,7 +70,9 @@ class Scale(BaseModel):
     @classmethod
     def of(cls, stats: TrainStats, config: Config, logits: Array, truth: Array) -> "Scale":
         """From training subjects' predicted logits and true values [n, K]."""
-        if config.bottleneck == "logits":
+        if config.kind.parts == "gated":
+            values = np.repeat([[-SET_LOGIT], [SET_LOGIT]], truth.shape[1], 1)
+        elif config.bottleneck == "logits":
             values = _intervention_values(logits, truth)
         elif config.bottleneck == "hard" or config.teacher_forcing(config.stages[-1]):
             values = np.repeat([[0], [1]], truth.shape[1], 1)

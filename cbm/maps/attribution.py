@@ -6,7 +6,6 @@ every image. A user's own encoder may move pixels about in ways that its layers 
 maps come from occlusion.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,8 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.backbones import Plain
 from cbmtune.cbm.encoders.encoder import Encoder, Encoders
+from cbmtune.cbm.encoders.patches import as_patches
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.saved.card import Card
@@ -30,6 +31,7 @@ _OCCLUSION_GRID = 8
 
 ReadOut = Callable[[Tensor], Tensor]
 """From view vectors [B, V, D] to concept logits [B, K]."""
+Method = Callable[[Encoders, ReadOut, Tensor], Tensor]
 
 
 def require_maps(card: Card) -> None:
@@ -55,16 +57,13 @@ def concept_maps(model: Model, pixels: Array, columns: Sequence[int] | None = No
     groups: dict[Encoders, list[Heads]] = {}
     for member in model.members:  # Frozen members share an encoder, which then runs only once.
         groups.setdefault(member.encoder, []).append(member.heads)
-    layer = None if uses_occlusion(model) else _patch_layer(first, read[:1])
     wanted = list(range(len(model.card.meaning.columns)) if columns is None else columns)
-    method = _by_occlusion if layer is None else partial(_by_gradient, layer)
-    scores = (
-        torch.stack(
-            [method(own, partial(_logits, heads, wanted), read) for own, heads in groups.items()]
-        )
-        .mean(0)
-        .cpu()
-    )
+    methods = [_by_occlusion] if uses_occlusion(model) else _methods(first, read[:1], config)
+    found = [
+        [method(own, partial(_logits, heads, wanted), read) for own, heads in groups.items()]
+        for method in methods
+    ]
+    scores = _summed([torch.stack(each).mean(0).cpu() for each in found])
     scores -= scores.mean((-2, -1), keepdim=True)
 
     # The picture was zoomed, and any silhouette was not.
@@ -73,6 +72,26 @@ def concept_maps(model: Model, pixels: Array, columns: Sequence[int] | None = No
     if config.silhouette:
         maps += _resized(scores[:, 1], SIZE)
     return np.pad(maps.numpy(), [(0, len(pixels) - len(read)), (0, 0), (0, 0), (0, 0)])
+
+
+def _methods(encoder: Encoder, pixels: Tensor, config: Config) -> list[Method]:
+    """One for the pooled patches, and one for the encoder's own vector, where the heads read it."""
+    methods: list[Method] = []
+    if encoder.patches and encoder.patches.layers and config.pooling != "own":
+        methods.append(partial(_by_gradient, "patches.tap", slice(None)))
+        if config.pooling in ("focus", "mask"):
+            return methods
+    if layer := _patch_layer(encoder, pixels):
+        own = encoder.layout.columns("own") if encoder.patches else slice(None)
+        methods.append(partial(_by_gradient, layer, own))
+    return methods or [_by_occlusion]
+
+
+def _summed(scores: Sequence[Tensor]) -> Tensor:
+    """Scores of patches [V, looks, K, side, side], each spread over the finest of their grids."""
+    side = max(each.shape[-1] for each in scores)
+    spread = [_resized(each.flatten(0, 1), side) * (each.shape[-1] / side) ** 2 for each in scores]
+    return torch.unflatten(torch.stack(spread).sum(0), 0, scores[0].shape[:2])
 
 
 def _resized(maps: Tensor, side: int) -> Tensor:
@@ -107,17 +126,6 @@ def _logits(members: Sequence[Heads], columns: list[int], vectors: Tensor) -> Te
     return torch.cat(each).mean(0)[:, columns]
 
 
-def _as_patches(output: Tensor) -> Tensor | None:
-    """[B, side, side, C] from a layer's output, if that is a square of feature vectors."""
-    if output.ndim == 3 and (side := math.isqrt(output.shape[1])) > 1:
-        return output[:, -side * side :].reshape(len(output), side, side, -1)  # No class token
-    if output.ndim == 4 and output.shape[2] == output.shape[3] > 1:
-        return output.permute(0, 2, 3, 1)
-    if output.ndim == 4 and output.shape[1] == output.shape[2] > 1:
-        return output
-    return None
-
-
 @torch.enable_grad()
 def _patch_layer(encoder: Encoder, pixels: Tensor) -> str | None:
     """The name of the last layer whose patches have an effect on the encoder's vector.
@@ -131,18 +139,18 @@ def _patch_layer(encoder: Encoder, pixels: Tensor) -> str | None:
             outputs.append((name, output))
 
     with ExitStack() as hooks:
-        for name, module in encoder.network.named_modules():
+        for name, module in encoder.network.named_modules(prefix="network"):
             # These pass on attention weights too, which are square and are no picture.
             if not isinstance(module, nn.Dropout | nn.Identity | nn.Softmax):
                 hooks.enter_context(module.register_forward_hook(_hook(partial(note, name))))
-        vector = encoder.whole(pixels.float().requires_grad_())
+        vector = encoder.whole(pixels.float().requires_grad_())[:, encoder.layout.columns("own")]
     names = [name for name, _ in outputs]
     probe = torch.linspace(-1, 2, vector.numel(), device=vector.device).view_as(vector)
     for name, output in reversed(outputs):
         runs_once = names.count(name) == 1 + encoder.mirror
-        if runs_once and _as_patches(output) is not None:
+        if runs_once and as_patches(output) is not None:
             (gradient,) = torch.autograd.grad(vector, output, probe, True, materialize_grads=True)
-            if (patches := _as_patches(gradient)) is not None and patches.any():
+            if (patches := as_patches(gradient)) is not None and patches.any():
                 return name
     return None
 
@@ -152,8 +160,13 @@ def _hook(function: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor |
 
 
 @torch.enable_grad()
-def _by_gradient(layer: str, encoders: Encoders, logits: ReadOut, pixels: Tensor) -> Tensor:
-    """[V, looks, K, side, side], where the second look is at the silhouette."""
+def _by_gradient(
+    layer: str, through: slice, encoders: Encoders, logits: ReadOut, pixels: Tensor
+) -> Tensor:
+    """[V, looks, K, side, side], where the second look is at the silhouette.
+
+    The gradient goes `through` those columns of the encoder's rows.
+    """
     outputs: list[Tensor] = []
 
     def keep(output: Tensor) -> Tensor:
@@ -162,17 +175,19 @@ def _by_gradient(layer: str, encoders: Encoders, logits: ReadOut, pixels: Tensor
 
     with ExitStack() as hooks:
         for copy in encoders.each:
-            module: nn.Module = copy.network.get_submodule(layer)
+            module: nn.Module = copy.get_submodule(layer)
             hooks.enter_context(module.register_forward_hook(_hook(keep)))
         with torch.no_grad():
             _vectors(encoders, _blank(pixels))
         blank = torch.cat(outputs).detach().float()
         outputs.clear()
-        vectors = _vectors(encoders, pixels)
+        rows = _vectors(encoders, pixels)
+    vectors = rows.detach().clone()
+    vectors[:, through] = rows[:, through]
     changes, columns = torch.cat(outputs).detach() - blank, []
     for logit in logits(vectors[None])[0]:
         gradients = torch.autograd.grad(logit, outputs, retain_graph=True, materialize_grads=True)
-        patches = _as_patches(torch.cat(gradients) * changes)
+        patches = as_patches(torch.cat(gradients) * changes)
         assert patches is not None
         columns.append(patches.sum(-1))
     first = encoders.each[0]

@@ -90,7 +90,8 @@ class Model:
             own = encoder.trained_state()
             for name, tensor in own.items():
                 tensor.copy_(weights[name])
-            heads = Heads(HeadSpec(config, card.meaning, [(0,)], encoder.width), "joint").eval()
+            plan = HeadSpec(config, card.meaning, [(0,)], encoder.width, encoder.layout)
+            heads = Heads(plan, "joint").eval()
             heads.load_state_dict({name: w for name, w in weights.items() if name not in own})
             members.append(_Member(encoder.to(device), heads.to(device)))
         return cls(card, tuple(members), seen)

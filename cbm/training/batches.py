@@ -133,7 +133,8 @@ class Batches:
         drawn = [
             stream(p.seed, "draws", epoch).integers(self.feed.draws, size=shape) for p in self.parts
         ]
-        return np.stack(drawn)[self.part_of[:, None], subjects[:, self.part_of]] + 1  # type: ignore[no-any-return]
+        own = np.stack(drawn)[self.part_of[:, None], subjects[:, self.part_of]]
+        return np.asarray(self.copies + 1 + own)
 
     def _dropout(
         self, streams: list[np.random.Generator], steps: int, width: int, part_of: Tensor

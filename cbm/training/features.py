@@ -1,8 +1,8 @@
 """The output of an encoder's frozen part: extracted once, and cached on each node that reads it."""
 
 import io
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
 from functools import cached_property, lru_cache
 from zipfile import BadZipFile
 
@@ -12,11 +12,13 @@ import torch
 from cbmtune.cbm.config import ENGINE, Config, digest
 from cbmtune.cbm.devices import send
 from cbmtune.cbm.encoders.encoder import Encoder, Encoders
+from cbmtune.cbm.encoders.patches import Layout
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.precision import Precision
 from cbmtune.cbm.training.loader import FeatureLoader, mean_of_views
+from cbmtune.cbm.training.readings import Fitted, Readings
 from cbmtune.cluster.storage.store import Store
 from cbmtune.datasets.cache import cached_rows
 from cbmtune.datasets.dataset import Dataset
@@ -27,6 +29,7 @@ _SHARD_ROWS = 256
 """Nodes exchange features in files of so many rows. Every batch size here divides it."""
 _PATIENCE = 5.0
 """Seconds that it takes to load an encoder, in which another process may finish the features."""
+_LARGEST_HALF = torch.finfo(torch.float16).max
 _MOST_ENCODERS = 8
 """With an encoder per view, later views share the last."""
 
@@ -54,8 +57,21 @@ class FeatureCache:
         return Encoders(start, min(most, _MOST_ENCODERS), config.branches)
 
     def feed(self, config: Config, pretrained: Pretrained) -> FeatureLoader:
-        pooled = config.finetune == "none" and config.fusion == "mean" and not config.kind.per_view
-        return self._feed(config.encoder_config(), pretrained, pooled).for_fusion(config.fusion)
+        """The frozen part's output, for a configuration without a readout."""
+        feed = self._feed(config.encoder_config(), pretrained, _averages(config))
+        return feed.for_fusion(config.fusion)
+
+    def readings(self, config: Config, pretrained: Pretrained) -> Readings:
+        extraction = _Extraction(self, config.encoder_config(), pretrained)
+        rows = extraction.cached()
+        layout = extraction.layout() if config.pools_patches else Layout(rows.shape[1])
+        return Readings(config, self.dataset, layout, rows, extraction.key)
+
+    def read_feed(self, readings: Readings, fitted: Sequence[Fitted]) -> FeatureLoader:
+        """The vectors of each of these readouts in turn, with their augmented copies."""
+        config, draws = readings.config, len(readings.rows) // self.dataset.offsets[-1] - 1
+        parts = [readings.vectors(each) for each in fitted]
+        return self._loader(parts, draws, _averages(config)).for_fusion(config.fusion)
 
     def pixels(self, config: Config) -> Array:
         """Every view, decoded into the node's cache."""
@@ -85,16 +101,26 @@ class FeatureCache:
     def _create_encoder(self, config: Config, pretrained: Pretrained) -> Encoder:
         return Encoder(config, pretrained, self.precision).place(self.device)
 
-    def _create_feed(self, config: Config, pretrained: Pretrained, pooled: bool) -> FeatureLoader:
+    def _create_feed(self, config: Config, pretrained: Pretrained, averages: bool) -> FeatureLoader:
         offsets = self.dataset.offsets
         if config.finetune == "all":
             return FeatureLoader(self.pixels(config), offsets, self.device)
         extraction = _Extraction(self, config, pretrained)
-        rows, draws = extraction.cached(), extraction.draws
-        if pooled and np.diff(offsets).max() > 1:
-            means = mean_of_views(np.asarray(rows).reshape(1 + draws, offsets[-1], -1), offsets)
-            rows, offsets = means.reshape(-1, rows.shape[1]), np.arange(len(offsets))
+        return self._loader([extraction.cached()], extraction.draws, averages)
+
+    def _loader(self, parts: list[Array], draws: int, averages: bool) -> FeatureLoader:
+        offsets = self.dataset.offsets
+        if averages and np.diff(offsets).max() > 1:
+            copies = (np.asarray(rows).reshape(1 + draws, offsets[-1], -1) for rows in parts)
+            parts = [np.concatenate(mean_of_views(each, offsets)) for each in copies]
+            offsets = np.arange(len(offsets))
+        rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return FeatureLoader(rows, offsets, self.device, draws)
+
+
+def _averages(config: Config) -> bool:
+    """Whether the mean of a subject's views can be taken once, before training."""
+    return config.finetune == "none" and config.fusion == "mean" and not config.kind.per_view
 
 
 @dataclass(frozen=True)
@@ -125,6 +151,14 @@ class _Extraction:
             return cached_rows(name, self.rows, lambda start, _: self.shard(start), _SHARD_ROWS)
         chunk = max(2 * self._batch(2**19), self._batch(self._pixels_at_once))
         return cached_rows(name, self.rows, self._encode, chunk, _PATIENCE)
+
+    def layout(self) -> Layout:
+        """It is cached too, which spares most processes the loading of the encoder."""
+
+        def fill(*_: int) -> Array:
+            return np.array([astuple(self.cache._encoder(self.config, self.pretrained).layout)])
+
+        return Layout(*cached_rows(f"layout-{self.key}", 1, fill, 1)[0].tolist())
 
     def shard_name(self, start: int) -> str:
         return f"{self.key}/{start}.npz"
@@ -168,4 +202,9 @@ class _Extraction:
             generator = torch.Generator().manual_seed(seed) if draw else None
             done.append(encoder.frozen(send(self._decode(first, first + count), device), generator))
             start += count
-        return torch.cat(done).cpu().numpy()
+        rows = torch.cat(done)
+        if self.config.pools_patches and self.cache.shared is None:
+            self.layout()
+        if self.config.grid:  # Such rows are long, and half precision halves the cache.
+            rows = rows.clamp(-_LARGEST_HALF, _LARGEST_HALF).half()
+        return rows.cpu().numpy()

@@ -93,7 +93,7 @@ def _take(values: Tensor | None, slots: Tensor | None) -> Tensor | None:
 class FeatureLoader:
     """Rows [copies × V, ...], where subject i owns rows `offsets[i]:offsets[i + 1]` of each copy.
 
-    Copy 0 is the plain data. The first `draws` copies after it are augmented.
+    A member reads one copy as the plain data. The `draws` copies after that one are augmented.
     """
 
     def __init__(self, rows: Array, offsets: Array, device: torch.device, draws: int = 0) -> None:
@@ -117,11 +117,14 @@ class FeatureLoader:
         own.variables = variables
         return own
 
-    def moments(self, subjects: Array) -> tuple[Array, Array]:
+    def copy(self, number: int) -> Array:
+        return self.rows[number * self.offsets[-1] : (number + 1) * self.offsets[-1]]
+
+    def moments(self, subjects: Array, copy: int = 0) -> tuple[Array, Array]:
         """The mean and standard deviation [D] over some subjects' plain rows."""
         chosen = np.zeros(len(self.counts), bool)
         chosen[subjects] = True
-        rows = self.rows[np.flatnonzero(np.repeat(chosen, np.diff(self.offsets)))]
+        rows = self.copy(copy)[np.flatnonzero(np.repeat(chosen, np.diff(self.offsets)))]
         return rows.mean(0), rows.std(0)
 
     def gather(self, subjects: Array, copies: Array) -> Views:

@@ -1,8 +1,7 @@
-"""Models that are solved rather than trained by steps. Each gives the weights of ordinary heads."""
+"""The papers' models that are solved, not trained by steps. Each gives ordinary heads' weights."""
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -16,69 +15,22 @@ from torch.nn import functional
 
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import continuous_columns
-from cbmtune.cbm.training.batches import Member
-from cbmtune.cbm.training.loader import FeatureLoader
-from cbmtune.cbm.training.targets import TrainStats
+from cbmtune.cbm.training.linear import Affine, on_standardised
+from cbmtune.cbm.training.problem import Problem, Weights
 from cbmtune.cbm.variants.references import LEAVES, TREES
-from cbmtune.datasets.dataset import Dataset
 
-Weights = dict[str, Array]
 _MATCHED = 0.45
 """A label-free concept is dropped if it matches CLIP less well than this, on held-out subjects."""
 
 
-@dataclass(frozen=True)
-class Problem:
-    member: Member
-    dataset: Dataset
-    feed: FeatureLoader
-    balance: TrainStats
-    similarities: Array | None
-    """[N, K] from CLIP, for the label-free model."""
-    variables: Array
-    """[n, T] the training subjects' clinical variables, scaled."""
-
-    def target_inputs(self, concepts: Array) -> Array:
-        """What a target head reads of the training subjects, given their concepts [n, K]."""
-        return np.hstack([concepts, self.variables])
-
-    @property
-    def labels(self) -> Array:
-        return self.dataset.labels[self.member.subjects]
-
-    @property
-    def features(self) -> Array:
-        return self.feed.rows[self.member.subjects].astype(float)
-
-
-@dataclass(frozen=True)
-class _Affine:
-    weight: Array
-    bias: Array
-
-    def __call__(self, x: Array) -> Array:
-        return np.asarray(x @ self.weight + self.bias)
-
-    def named(self, layer: str) -> Weights:
-        return {f"{layer}.weight": self.weight, f"{layer}.bias": self.bias[None]}
-
-
-def _on_standardised(x: Array, fit: Callable[[Array], _Affine]) -> _Affine:
-    """Fit on standardised columns, and fold the standardising into the result."""
-    centre, spread = x.mean(0), x.std(0)
-    spread = np.where(spread > 1e-6, spread, np.inf)
-    fitted = fit((x - centre) / spread)
-    return _Affine(fitted.weight / spread[:, None], fitted(-centre / spread))
-
-
-def _concept_vectors(problem: Problem) -> _Affine:
+def _concept_vectors(problem: Problem) -> Affine:
     """A linear SVM's signed distance for each concept, and a ridge regression for a number."""
     balance, schema = problem.balance, problem.dataset.schema
     truth = (problem.dataset.concepts[problem.member.subjects] - balance.centre) / balance.spread
     strength = problem.member.config.svm_c
 
-    def fit(x: Array) -> _Affine:
-        fitted = _Affine(np.zeros((x.shape[1], truth.shape[1])), np.zeros(truth.shape[1]))
+    def fit(x: Array) -> Affine:
+        fitted = Affine(np.zeros((x.shape[1], truth.shape[1])), np.zeros(truth.shape[1]))
         for k, is_number in enumerate(continuous_columns(schema)):
             known = ~np.isnan(truth[:, k])
             if len(np.unique(truth[known, k])) > 1:
@@ -89,23 +41,23 @@ def _concept_vectors(problem: Problem) -> _Affine:
                 fitted.bias[k] = np.ravel(model.intercept_)[0] / length
         return fitted
 
-    return _on_standardised(problem.features, fit)
+    return on_standardised(problem.features, fit)
 
 
-def _elastic_net(problem: Problem, concepts: Array) -> _Affine:
+def _elastic_net(problem: Problem, concepts: Array) -> Affine:
     strength = 1 / (problem.member.config.sparsity * len(concepts))
     model = LogisticRegression(C=strength, l1_ratio=0.99, solver="saga", tol=1e-3, random_state=0)
-    return _on_standardised(problem.target_inputs(concepts), partial(_logistic, problem, model))
+    return on_standardised(problem.target_inputs(concepts), partial(_logistic, problem, model))
 
 
-def _logistic(problem: Problem, model: LogisticRegression, x: Array) -> _Affine:
+def _logistic(problem: Problem, model: LogisticRegression, x: Array) -> Affine:
     """The class logits of `model`, fitted to the training subjects' `x`."""
     labels, count = problem.labels, len(problem.dataset.schema.classes)
     model.fit(x, labels, sample_weight=problem.balance.classes[labels])
     weight, bias = model.coef_, model.intercept_
     if len(bias) == 1:
         weight, bias = np.vstack([-weight, weight]) / 2, np.hstack([-bias, bias]) / 2
-    fitted = _Affine(np.zeros((x.shape[1], count)), np.full(count, -30.0))
+    fitted = Affine(np.zeros((x.shape[1], count)), np.full(count, -30.0))
     fitted.weight[:, model.classes_], fitted.bias[model.classes_] = weight.T, bias
     return fitted
 
@@ -117,7 +69,7 @@ def _variables_alone(problem: Problem) -> Weights:
     return _logistic(problem, model, problem.target_inputs(blank)).named("upper.classes")
 
 
-def _minimise(x: Array, outputs: int, loss: Callable[[Tensor], Tensor], start: float) -> _Affine:
+def _minimise(x: Array, outputs: int, loss: Callable[[Tensor], Tensor], start: float) -> Affine:
     """A linear map with a small L2 penalty, from random weights of size `start`."""
     inputs = torch.tensor(np.column_stack([x, np.ones(len(x))]), dtype=torch.float32)
     noise = np.random.default_rng(0).normal(0, start, (inputs.shape[1], outputs))
@@ -127,7 +79,7 @@ def _minimise(x: Array, outputs: int, loss: Callable[[Tensor], Tensor], start: f
         optimiser.zero_grad()
         loss(inputs @ weight).backward()
         optimiser.step()
-    return _Affine(weight.detach().numpy()[:-1], weight.detach().numpy()[-1])
+    return Affine(weight.detach().numpy()[:-1], weight.detach().numpy()[-1])
 
 
 def _pcbm(problem: Problem, hybrid: bool = False) -> Weights:
@@ -142,7 +94,7 @@ def _pcbm(problem: Problem, hybrid: bool = False) -> Weights:
     def loss(residual: Tensor) -> Tensor:
         return functional.cross_entropy(so_far + residual, labels, classes.double())
 
-    residual = _on_standardised(problem.features, lambda x: _minimise(x, len(classes), loss, 0))
+    residual = on_standardised(problem.features, lambda x: _minimise(x, len(classes), loss, 0))
     return weights | residual.named("lower.residual")
 
 
@@ -161,11 +113,11 @@ def _label_free(problem: Problem) -> Weights:
     def loss(projected: Tensor) -> Tensor:
         return -_cubed_cosines(projected, wanted[~held]).sum()
 
-    lower = _on_standardised(x[~held], lambda own: _minimise(own, wanted.shape[1], loss, 1e-3))
+    lower = on_standardised(x[~held], lambda own: _minimise(own, wanted.shape[1], loss, 1e-3))
     projected = lower(x)
     match = _cubed_cosines(torch.tensor(projected[held]).float(), wanted[held]).nan_to_num().numpy()
     scale = (match >= min(_MATCHED, np.median(match))) / projected.std(0)
-    lower = _Affine(lower.weight * scale, (lower.bias - projected.mean(0)) * scale)
+    lower = Affine(lower.weight * scale, (lower.bias - projected.mean(0)) * scale)
     return lower.named("lower.concepts") | _elastic_net(problem, lower(x)).named("upper.classes")
 
 

@@ -1,7 +1,8 @@
 """The one training loop. It trains a stack of models; a large model is a stack of one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from cbmtune.cbm.config import Stage
 from cbmtune.cbm.encoders.encoder import Encoders
+from cbmtune.cbm.encoders.patches import Layout
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.heads import HeadSpec
@@ -17,6 +19,7 @@ from cbmtune.cbm.layers import stream
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.training.batches import Batch, Batches, Member
+from cbmtune.cbm.training.closed_form import solve_ridge
 from cbmtune.cbm.training.cuda_graphs import GraphedSteps, graphs_wanted
 from cbmtune.cbm.training.early_stopping import EarlyStopping, inner_split
 from cbmtune.cbm.training.ema import WeightEma
@@ -25,6 +28,8 @@ from cbmtune.cbm.training.inference import Logits, infer
 from cbmtune.cbm.training.loader import FeatureLoader, Views
 from cbmtune.cbm.training.losses import Loss
 from cbmtune.cbm.training.optimiser import ParamGroup, create_optimiser
+from cbmtune.cbm.training.problem import Problem, Weights
+from cbmtune.cbm.training.readings import Fitted
 from cbmtune.cbm.training.targets import TrainStats
 from cbmtune.datasets.dataset import Dataset
 
@@ -45,13 +50,16 @@ class Stack:
         dataset: Dataset,
         feed: FeatureLoader,
         encoder: Encoders | None = None,
+        layout: Layout | None = None,
     ) -> None:
         assert encoder is None or len(members) == 1
         self.members, self.stage, self.dataset = list(members), stage, dataset
         self.feed, self.encoder, config = feed, encoder, members[0].config
         width = feed.rows.shape[1] if encoder is None else encoder.width
-        self.plan = HeadSpec(config, dataset.schema, [m.seed for m in members], width)
+        self.plan = HeadSpec(config, dataset.schema, [m.seed for m in members], width, layout)
         self.heads = Heads(self.plan, stage).to(feed.device)
+        self.heads.takes_rows = False
+        self._read: Callable[[Sequence[Fitted]], FeatureLoader] | None = None
         self.scaler = None if self.heads.upper is None else self.heads.upper.scaler
         if self.scaler is not None:
             self.feed = feed = feed.with_variables(dataset.variables)
@@ -94,14 +102,35 @@ class Stack:
         config = members[0].config
         encoder = None if config.finetune == "none" else inputs.encoder(config, pretrained)
         kind = _Solved if config.kind.solver else Stack
-        stack = kind(members, stage, inputs.dataset, inputs.feed(config, pretrained), encoder)
+        if config.has_readout:
+            stack = kind._on_readings(members, stage, inputs, pretrained)
+        else:
+            stack = kind(members, stage, inputs.dataset, inputs.feed(config, pretrained), encoder)
         if isinstance(stack, _Solved):
             stack.clip = pretrained.clip
         if (standardiser := stack.heads.standardiser) is not None:
-            parts = {member.seed: member.subjects for member in members}
-            moments = {seed: stack.feed.moments(subjects) for seed, subjects in parts.items()}
+            parts = {member.seed: (member.subjects, member.copy) for member in stack.members}
+            moments = {seed: stack.feed.moments(*part) for seed, part in parts.items()}
             for index, member in enumerate(members):
                 standardiser.fit(index, *moments[member.seed])
+        return stack
+
+    @classmethod
+    def _on_readings(
+        cls, members: Sequence[Member], stage: Stage, inputs: FeatureCache, pretrained: Pretrained
+    ) -> "Stack":
+        """Each training part has its own readout, and so its own copy of the feed."""
+        readings = inputs.readings(members[0].config, pretrained)
+        parts = {member.seed: member.subjects for member in members}
+        fitted = {seed: readings.fit(subjects) for seed, subjects in parts.items()}
+        seeds = list(parts) if fitted[members[0].seed] else []
+        feed = inputs.read_feed(readings, [fitted[seed] for seed in seeds] or [{}])
+        copies = {seed: number * (1 + feed.draws) for number, seed in enumerate(seeds)}
+        members = [replace(member, copy=copies.get(member.seed, 0)) for member in members]
+        stack = cls(members, stage, inputs.dataset, feed, None, readings.layout)
+        for index, member in enumerate(members):
+            stack.load(index, {f"readout.{n}": own for n, own in fitted[member.seed].items()})
+        stack._read = partial(inputs.read_feed, readings)
         return stack
 
     @staticmethod
@@ -177,6 +206,7 @@ class Stack:
         own = self.weights(member)
         for name, value in weights.items():
             own[name].copy_(value)
+        self._follow_readout(weights)
 
     def state(self) -> dict[str, Tensor]:
         """All that is needed to continue. The tensors are the stack's own, not copies."""
@@ -195,15 +225,28 @@ class Stack:
         for name, tensor in self.state().items():
             tensor.copy_(state[name])
         self.epoch, self.step = epoch, step
+        self._follow_readout(state)
 
     def only(self, kept: Sequence[int]) -> "Stack":
         """A stack of some of the members, where they stand."""
         if len(kept) == len(self.members):
             return self
-        smaller = Stack([self.members[i] for i in kept], self.stage, self.dataset, self.feed)
+        members = [self.members[i] for i in kept]
+        smaller = Stack(members, self.stage, self.dataset, self.feed, None, self.plan.layout)
         state = {name: tensor[list(kept)] for name, tensor in self.state().items()}
         smaller.restore(state, self.epoch, self.step)
         return smaller
+
+    def _follow_readout(self, loaded: Mapping[str, Tensor]) -> None:
+        """Feed the heads from a readout that was loaded.
+
+        One fitted on another machine's features may have other axes than one fitted here.
+        """
+        if self._read and self.heads.readout and any(n.startswith("readout.") for n in loaded):
+            buffers = self.heads.readout.state_dict().items()
+            parts = {member.copy: index for index, member in enumerate(self.members)}.values()
+            feed = self._read([{name: own[at, None] for name, own in buffers} for at in parts])
+            self.feed.rows, self.feed.resident = feed.rows, feed.resident
 
     def _begin(self) -> None:
         groups = []
@@ -265,19 +308,25 @@ class _Solved(Stack):
     clip: Pretrained | None = None
 
     def steps(self) -> Iterator[None]:
-        from cbmtune.cbm.training import clip_similarity, solvers
+        device, matches, shared = self.feed.device, None, dict[object, object]()
+        if self.clip:
+            from cbmtune.cbm.training.clip_similarity import similarities
 
-        device = self.feed.device
-        matches = (
-            clip_similarity.similarities(self.dataset, self.clip, device) if self.clip else None
-        )
+            matches = similarities(self.dataset, self.clip, device)
         variables = torch.tensor(self.dataset.variables, device=device)
         for index, member in enumerate(self.members):
             own = variables[member.subjects]
             scaled = (own if self.scaler is None else self.scaler(own)[index]).cpu().numpy()
-            problem = solvers.Problem(
-                member, self.dataset, self.feed, self.balance(index), matches, scaled
-            )
-            self.load(index, {name: torch.tensor(w) for name, w in solvers.solve(problem).items()})
+            stats = self.balance(index)
+            problem = Problem(member, self.dataset, self.feed, stats, matches, scaled, shared)
+            self.load(index, {name: torch.tensor(w) for name, w in self._solve(problem).items()})
+            yield
         self.epoch += 1
-        yield from ()
+
+    @staticmethod
+    def _solve(problem: Problem) -> Weights:
+        if problem.member.config.kind.solver == "ridge":
+            return solve_ridge(problem)
+        from cbmtune.cbm.training.solvers import solve  # It imports scikit-learn, which is slow.
+
+        return solve(problem)

@@ -71,7 +71,8 @@ def main() -> None:
 
         from cbmtune.cbm.training.features import FeatureCache
 
-        FeatureCache(dataset, job.precision, torch.device("cpu")).feed(job.config, job.pretrained)
+        inputs = FeatureCache(dataset, job.precision, torch.device("cpu"))
+        inputs.extract(job.config, job.pretrained, 0, 1)
     os._exit(0)
 
 

@@ -54,6 +54,7 @@ def assert_agrees(model, graph, pixels, counts):
     "settings",
     [
         {"seeds": 2, "fusion": "attention", "mirror": True},
+        {"model": "ridge", "depths": 1, "pooling": "centre", "cross_fit": 0.1},
         *(pytest.param({"model": name}, marks=pytest.mark.long) for name in OTHERS),
         pytest.param({"model": "ssmvcbm", "finetune": "all"}, marks=pytest.mark.long),
     ],

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from cbmtune.cbm.encoders.encoder import Encoder
+from cbmtune.cbm.encoders.patches import as_patches
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.maps import attribution
 from cbmtune.cbm.maps.attribution import SIZE, concept_maps
@@ -33,6 +34,8 @@ def share_found(model, drawn, count=24):
         {"finetune": "last", "encoders": "per-view", "mirror": True},
         {"finetune": "all", "mirror": True, "model": "cbm-ar", "epochs": 8},
         {"silhouette": True, "standardise": True, "model": "cem"},
+        {"model": "ridge", "depths": 1, "mirror": True},
+        {"depths": 1, "pooling": "centre", "projection": 16},
     ],
     ids=str,
 )
@@ -57,10 +60,10 @@ def test_the_patches_of_each_family_of_encoder_are_found(configure, name, layer,
     encoder = Encoder(configure(size=64), Pretrained(architecture=name), "float32")
     pixels = torch.randint(256, (1, 64, 64, 3), generator=torch.Generator().manual_seed(0))
     found, outputs = attribution._patch_layer(encoder, pixels), []
-    encoder.network.get_submodule(found).register_forward_hook(lambda *a: outputs.append(a[2]))
+    encoder.get_submodule(found).register_forward_hook(lambda *a: outputs.append(a[2]))
     encoder.whole(pixels)
-    assert found.startswith(layer)
-    assert attribution._as_patches(outputs[0]).shape[1:3] == (side, side)
+    assert found.startswith(f"network.{layer}")
+    assert as_patches(outputs[0]).shape[1:3] == (side, side)
 
 
 def test_an_ensembles_map_is_the_mean_of_its_members(fit, drawn):
