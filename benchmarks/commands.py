@@ -4,7 +4,8 @@
 
 A command is timed as a whole process. Its twin runs in this process, which has made its imports,
 and finds the features that the command cached. The sweep is one configuration of every model that
-needs no extra, whose training times come from its leaderboard.
+needs no extra, whose training times come from its leaderboard. It is then widened, scored by
+another metric, and taken to half as many subjects again.
 """
 
 import os
@@ -27,18 +28,19 @@ SEARCHED = [model for model in MODELS if model not in ("label-free", "radiomics"
 SPACE = {"model": SEARCHED, "encoder": "resnet18.tv_in1k", "size": 64, "epochs": 10, "lr": 1e-3}
 SPACE |= {"concept_epochs": 10}
 TABLE = {"images": "scans/{case}_*.png", "id": "case", "label": "diagnosis"}
+NAMES = {"classes": ["benign", "malignant"], "concepts": ["shape", "margin", "halo"]}
+HEADS = SPACE | {"model": "coop"}
 
 IMPORT = "--class benign --class malignant --concepts shape,margin,halo "
 IMPORT += " ".join(f"--{name} {shlex.quote(value)}" for name, value in TABLE.items())
-SWEEP = " ".join(shlex.quote(f"space.{name}={value}") for name, value in SPACE.items())
+SWEEP, WIDER = (
+    " ".join(shlex.quote(f"space.{name}={value}") for name, value in space.items())
+    for space in (SPACE, HEADS)
+)
 STEPS: dict[str, Callable[[], object] | None] = {
     "--help": None,
     f"import cases.csv --out data {IMPORT}": lambda: cbmtune.import_data(
-        "cases.csv",
-        out="data2",
-        classes=["benign", "malignant"],
-        concepts=["shape", "margin", "halo"],
-        **TABLE,
+        "cases.csv", out="data2", **NAMES, **TABLE
     ),
     "inspect data": lambda: cbmtune.inspect("data"),
     f"sweep data=data out=run sampler=grid prune=false {SWEEP}": lambda: cbmtune.sweep(
@@ -51,7 +53,31 @@ STEPS: dict[str, Callable[[], object] | None] = {
     "predict model scans/1_1.png": lambda: cbmtune.predict("model", ["scans/1_1.png"]),
     "predict model --data data --out all.csv": lambda: cbmtune.predict_data("model", "data"),
     "evaluate model --data data": lambda: cbmtune.evaluate("model", "data"),
+    "compare model model2 --data data": lambda: cbmtune.compare("model", "model2", "data"),
+    "compare run run2": lambda: cbmtune.compare("run", "run2"),
+    f"sweep data=data out=run trials=4 {WIDER}": lambda: cbmtune.sweep(
+        data="data", out="run2", trials=4, space=HEADS
+    ),
+    f"sweep data=data out=run trials=4 metric=aupr {WIDER}": lambda: cbmtune.sweep(
+        data="data", out="run2", trials=4, metric="aupr", space=HEADS
+    ),
+    f"import cases.csv new_cases.csv --out grown {IMPORT}": lambda: cbmtune.import_data(
+        ["cases.csv", "new_cases.csv"], out="grown2", **NAMES, **TABLE
+    ),
+    f"sweep data=grown out=next from=run trials=4 {WIDER}": lambda: cbmtune.sweep(
+        data="grown", out="next2", from_="run2", trials=4, space=HEADS
+    ),
 }
+TITLES = {
+    "all.csv": "predict --data",
+    "compare model": "compare MODEL MODEL",
+    "compare run": "compare RUN RUN",
+    "from=": "sweep from=RUN trials=4",
+    "metric=": "sweep metric=OTHER",
+    "trials=": "sweep space.model=OTHER trials=4",
+    "new_cases": "import TABLE TABLE",
+}
+"""A line is shown by the first of these parts that it has, or else by its command."""
 
 
 def seconds(action: Callable[..., object], *arguments: object) -> str:
@@ -70,10 +96,10 @@ def measure(subjects: int) -> None:
     print(f"\n| {subjects} subjects | Command, s | Python, s |\n|---|---|---|")
     print(f"| `import torch` | {seconds(run, [sys.executable, '-c', 'import torch'])} | |")
     for line, twin in STEPS.items():
-        command, words = seconds(run, [program, *shlex.split(line)]), line.split()
-        name = "predict --data" if "all.csv" in words else words[0]
+        command = seconds(run, [program, *shlex.split(line)])
+        name = next((title for part, title in TITLES.items() if part in line), line.split()[0])
         print(f"| `{name}` | {command} | {seconds(twin) if twin else ''} |", flush=True)
-    rows = cbmtune.status("run").leaderboard
+    rows = [row for row in cbmtune.status("run").leaderboard if int(row["number"]) < len(SEARCHED)]
     print("Seconds of training:", ", ".join(f"{r['model']} {r['seconds']}" for r in rows))
 
 

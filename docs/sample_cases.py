@@ -1,6 +1,8 @@
-"""Writes cases.csv and scans/ into the current folder: drawn lesions, to try cbm-tune on.
+"""Writes tables and scans/ into the current folder: drawn lesions, to try cbm-tune on.
 
-python docs/sample_cases.py [CASES]
+    python docs/sample_cases.py [CASES]
+
+cases.csv has that many, and new_cases.csv and other_site.csv have half as many each.
 """
 
 import csv
@@ -23,14 +25,22 @@ def scan(shape: str, margin: str, halo: str) -> Image.Image:
     return Image.fromarray((smooth + random.normal(0, 15, x.shape)).clip(0, 255).astype(np.uint8))
 
 
+def write(name: str, cases: range, sites: list[str]) -> None:
+    with Path(name).open("x", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["case", "site", "shape", "margin", "halo", "diagnosis"])
+        for case in cases:
+            signs = random.random(3) < 0.5
+            values = zip(("oval", "sharp", "no"), ("irregular", "indistinct", "yes"), strict=True)
+            findings = [pair[int(sign)] for pair, sign in zip(values, signs, strict=True)]
+            diagnosis = "malignant" if signs.sum() + random.normal(0, 0.4) > 1.5 else "benign"
+            table.writerow([case, random.choice(sites), *findings, diagnosis])
+            scan(*findings).save(f"scans/{case}_1.png")
+
+
+count = int(sys.argv[1] if sys.argv[1:] else 60)
+numbers = range(1, 1 + 2 * count)
 Path("scans").mkdir()
-with Path("cases.csv").open("x", newline="") as file:
-    table = csv.writer(file)
-    table.writerow(["case", "site", "shape", "margin", "halo", "diagnosis"])
-    for case in range(1, 1 + int(sys.argv[1] if sys.argv[1:] else 60)):
-        signs = random.random(3) < 0.5
-        values = zip(("oval", "sharp", "no"), ("irregular", "indistinct", "yes"), strict=True)
-        findings = [pair[int(sign)] for pair, sign in zip(values, signs, strict=True)]
-        diagnosis = "malignant" if signs.sum() + random.normal(0, 0.4) > 1.5 else "benign"
-        table.writerow([case, random.choice(["north", "south"]), *findings, diagnosis])
-        scan(*findings).save(f"scans/{case}_1.png")
+write("cases.csv", numbers[:count], ["north", "south"])
+write("new_cases.csv", numbers[count::2], ["north", "south"])
+write("other_site.csv", numbers[count + 1 :: 2], ["east"])

@@ -37,7 +37,8 @@ def go_on(stored: Run, spec: Spec, dataset: Dataset) -> Run:
         run = _widened(stored, run, dataset)
         say(f"Going on with {spec.out}, where {'; '.join(changes.values())}.")
         _shelve(stored, run)
-        run.store.delete(INTERVENTIONS)
+    if run.scoring != stored.scoring:
+        run.store.delete(INTERVENTIONS)  # The same winner may now have another epoch count.
     run.save()
     return run
 
