@@ -1,5 +1,6 @@
 """Reading a data set: annotations at once, pixels on demand through the node's cache."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -56,6 +57,7 @@ class Dataset:
     view_names: NDArray[np.int64] = field(repr=False)  # [V] places in `schema.views`, if any
     _shards: tuple[Shard, ...] = field(repr=False)
     _signatures: tuple[Part, ...] = field(repr=False)
+    _paths: tuple[Part, ...] = field(repr=False)
     _stored_rows: NDArray[np.int64] = field(repr=False)  # [V], counted over all of `_shards`
     paint: Callable[[int, int, int], NDArray[np.uint8]] | None = field(default=None, repr=False)
     """For shifted data: a function from a size, a start and a stop to those views' pixels."""
@@ -134,6 +136,13 @@ class Dataset:
         if self.paint:
             return list(map(Image.fromarray, self.paint(self.preparation.size, start, stop)))
         return list(map(stored_image, _Reader(self, "views").encoded(np.arange(start, stop))))
+
+    def paths(self) -> list[list[str]]:
+        """The files that each subject was imported from. Its list is empty if none is recorded."""
+        stored: dict[str, list[str]] = {}
+        for part in self._paths:
+            stored |= json.loads(part.fetch(data_store(self.uri)))
+        return [stored.get(id, []) for id in self.ids.tolist()]
 
     def signatures(self) -> Signatures:
         """[V, 1 or 2, WIDTH] of the views as they were imported, for finding copies of them."""
@@ -228,6 +237,7 @@ def open_dataset(uri: str, split: str = "development") -> Dataset:
         view_names=index.view_names,
         _shards=tuple(shard for each in chosen for shard in each.shards),
         _signatures=tuple(each.signatures for each in chosen if each.signatures),
+        _paths=tuple(each.paths for each in chosen if each.paths),
         _stored_rows=np.flatnonzero(np.repeat(usable, stored.view_counts)),
     )
 

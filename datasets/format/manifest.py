@@ -62,6 +62,8 @@ class Split(Frozen):
     """Whether sweeps and training must not read it. Release 0.1.0 went by its name."""
     signatures: Part | None = None
     """Release 0.1.0 stored none."""
+    paths: Part | None = None
+    """JSON from each subject's id to the files that it came from. No fingerprint covers it."""
 
 
 class Manifest(Frozen):
@@ -79,7 +81,7 @@ class Manifest(Frozen):
     def parts(self) -> Iterator[Part]:
         yield self.audit
         for split in self.splits:
-            yield from filter(None, (split.index, split.signatures))
+            yield from filter(None, (split.index, split.signatures, split.paths))
             yield from (shard.part for shard in split.shards)
 
 

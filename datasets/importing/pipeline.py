@@ -25,6 +25,7 @@ from cbmtune.datasets.importing.splits import seal_share
 from cbmtune.datasets.importing.subjects import build_cohort
 from cbmtune.datasets.importing.survey import choose_scales, survey
 from cbmtune.datasets.importing.writer import Options, write_dataset
+from cbmtune.datasets.spreadsheet.patient_columns import may_name_patients
 from cbmtune.datasets.spreadsheet.tables import Table
 from cbmtune.datasets.words import normalise
 
@@ -42,7 +43,18 @@ def import_table(
         sharing = _sharing_images(cohort, preparation, options)
         subjects = seal_share(cohort.subjects, sharing, recipe.test, recipe.seed)
         cohort = replace(cohort, subjects=subjects)
+    options = replace(options, paths=not _paths_name_patients(recipe))
     return write_dataset(cohort, preparation, store, options)
+
+
+def _paths_name_patients(recipe: Recipe) -> bool:
+    """Whether a path holds a patient's identifier that the data set would otherwise not store."""
+    stored = set(map(normalise, filter(None, [recipe.id, recipe.group, *recipe.keep])))
+    columns = {normalise(name): name for pattern in recipe.patterns for name in pattern.columns}
+    # Without --id, a subject is named by the values in its patterns.
+    return bool(recipe.id) and any(
+        may_name_patients(columns[key]) for key in columns.keys() - stored
+    )
 
 
 def _embedding(cohort: Cohort, recipe: Recipe) -> Embedding:

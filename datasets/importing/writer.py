@@ -5,6 +5,7 @@ holds no data set, or the whole of its old one.
 """
 
 import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
@@ -52,6 +53,8 @@ class Options:
     address: str | None = None
     progress: Progress | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
+    paths: bool = False
+    """Whether to record the files that each subject came from."""
 
 
 def check_destination(store: Store, overwrite: bool) -> None:
@@ -101,6 +104,7 @@ class _Writer:
         self.unreadable: list[str] = []
         self.lost: list[str] = []
         self.thinned: list[str] = []
+        self.paths: dict[str, dict[str, list[str]]] = defaultdict(dict)
 
     def write(
         self, cohort: Cohort, preparation: Preparation, options: Options
@@ -153,6 +157,8 @@ class _Writer:
                 # After a failure the rest is still read, so that one message names every bad file.
                 if options.skip_unreadable or not self.unreadable:
                     self._add(position, subjects[position], result)
+                    if options.paths and result.views:
+                        self._note_paths(subjects[position], result.unreadable)
                 if options.progress:
                     options.progress(done, len(order))
         if self.unreadable and not (options.skip_unreadable and self.stored):
@@ -184,6 +190,12 @@ class _Writer:
             digests = replace(digests, source_hashes=own)
         self.stored.append(Stored(position, subject, digests, mask_hash, result.names))
 
+    def _note_paths(self, subject: Subject, unreadable: Sequence[str]) -> None:
+        paths = dict.fromkeys(source.image.path for source in subject.sources)
+        read = (p for p in paths if not any(fault.startswith(f"{p}: ") for fault in unreadable))
+        id = subject.id.encode(errors="backslashreplace").decode()  # As the index has it
+        self.paths[subject.split][id] = [str(path.absolute()) for path in read]
+
     def _flush(self) -> None:
         part = self._put("views", "arrow", encode_shard(self.waiting))
         views = sum(map(len, self.waiting.values()))
@@ -200,6 +212,7 @@ class _Writer:
         for column in (column for key, column in vars(index).items() if key not in skipped):
             is_text = column.dtype.kind == "U"
             content.update(digest(column.tolist()).encode() if is_text else column.tobytes())
+        paths = self.paths[name]
         return Split(
             name=name,
             fingerprint=content.hexdigest()[:32],
@@ -209,6 +222,7 @@ class _Writer:
             signatures=self._put("signatures", "arrow", encode_signatures(signatures))
             if signatures.size
             else None,
+            paths=self._put("paths", "json", json.dumps(paths).encode()) if paths else None,
         )
 
     def _put(self, kind: str, suffix: str, content: bytes) -> Part:

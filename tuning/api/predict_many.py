@@ -102,9 +102,12 @@ def data_rows(
         for name, _, pixels, views in (own for own in each if not own[1]):
             pictures = drawing.stored_pictures(views)
             drawing.write_maps(model, pixels, pictures, folder, f"{folders.add(name)}/")
-    concepts = list(zip(schema.concepts, schema.slices, strict=True))
+    concepts, paths = list(zip(schema.concepts, schema.slices, strict=True)), dataset.paths()
+    has_paths = any(paths)
     for at, answer in enumerate(_answers(card, site_data.predictions(model, dataset, known))):
-        row = _row(str(dataset.ids[at]), answer, faults[at]) | {"label": labels[dataset.labels[at]]}
+        row = _row(str(dataset.ids[at]), answer, faults[at])
+        row |= {"image": _valid("; ".join(paths[at]))} if has_paths else {}
+        row["label"] = labels[dataset.labels[at]]
         for concept, columns in concepts if card.config.kind.has_concepts else ():
             truth = dataset.concepts[at, columns]
             row[f"true_{concept.name}"] = (

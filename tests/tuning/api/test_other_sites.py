@@ -93,6 +93,9 @@ def test_another_sites_words_give_the_same_scores_once_they_are_mapped(model, cl
     assert "'ovoid' (8)" in typed("predict", model, "--data", data, "--out", out, *maps)
     truth = [(row["label"], row["true_Shape"], row["true_Halo"]) for row in rows_of(out)]
     assert truth[:2] == [("benign", "", "no"), ("malignant", "round", "yes")]
+    first = rows_of(out)[0]
+    alone = cbmtune.predict(model, first["image"].split("; "))
+    assert alone.probabilities["benign"] == pytest.approx(float(first["p_benign"]), abs=1e-5)
 
     maps += ["--map-value", "Form:ovoid=oval"]
     for command in ("evaluate", "interventions"):
