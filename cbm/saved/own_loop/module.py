@@ -65,6 +65,8 @@ class ConceptModel(nn.Module):
         generator = torch.default_generator if learning else None
         if rows.dtype == torch.uint8:
             rows = self.encoder.each[0].frozen(rows, generator)
+            if self.heads.readout is not None:  # Cached features have been through it already.
+                rows = self.heads.readout(rows[None])[0]
         present = torch.arange(int(counts.max()), device=device) < counts[:, None]
         places, subjects = present.T.nonzero(as_tuple=True)  # The encoders want them by place.
         rows = rows[(counts.cumsum(0) - counts)[subjects] + places]

@@ -71,6 +71,9 @@ class TorchParts:
             inputs = FeatureCache(other, inputs.precision, inputs.device)
         if pixels:
             feed = FeatureLoader(inputs.pixels(config), inputs.dataset.offsets, CPU)
+        elif (readout := self.module.heads.readout) is not None:
+            fitted = {name: own.cpu() for name, own in readout.state_dict().items()}
+            feed = inputs.read_feed(inputs.readings(config, self._pretrained), [fitted])
         else:
             feed = inputs.feed(config, self._pretrained)
         return Subjects(inputs.dataset, feed.for_fusion(config.fusion), config.concept_noise)

@@ -17,6 +17,8 @@ from cbmtune.cluster.errors import UserError
 TINY = Pretrained(architecture="tiny")
 CASES = [{"model": name} for name in MODELS if name not in ("label-free", "radiomics", "cem")]
 CASES += [
+    {"model": "ridge", "depths": 2, "pooling": "centre", "cross_fit": 0.1},
+    {"depths": 1, "projection": 8, "fusion": "attention"},
     {"training": "independent", "optimiser": "sgd", "halve_every": 1, "weight_decay": 0.01},
     {"training": "sequential", "fusion": "attention", "standardise": True, "concept_noise": 0.3},
     {"finetune": "last", "encoders": "per-view", "fusion": "lstm", "optimiser": "sgd"},
