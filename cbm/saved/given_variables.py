@@ -206,10 +206,10 @@ def _notes(
 ) -> list[str]:
     notes = []
     if missing := sum(n for value, n in counts.items() if readings[value] == Reading(None)):
-        notes.append(f"{name} is missing for {missing:,} subjects, who get the training average.")
+        notes.append(f"{name} is missing for {missing:,} subject(s), where its mean stands in.")
     if changed := [value for value, _ in counts.most_common() if readings[value].note]:
         total = sum(counts[value] for value in changed)
         notes.append(
-            f"{name} is not read as given for {total:,} subjects. {readings[changed[0]].note}"
+            f"{name} is not read as given for {total:,} subject(s). {readings[changed[0]].note}"
         )
     return notes

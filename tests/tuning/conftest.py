@@ -105,3 +105,35 @@ def make_data(tmp_path):
         return str(out)
 
     return make
+
+
+@pytest.fixture
+def clinic(tmp_path):
+    """Writes a table of 90 subjects, whose label follows their age and their image's brightness,
+    and imports it. Keywords replace columns."""
+    random = np.random.default_rng(0)
+    ages, bright = random.integers(20, 80, 90), random.integers(2, size=90)
+    for number, level in enumerate(bright):
+        pixels = random.normal(80 + 90 * level, 30, (8, 8)).clip(0, 255).astype(np.uint8)
+        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
+    own = {"id": range(90), "label": (ages + 40 * bright > 70).astype(int), "bright": bright}
+    own |= {"age": ["", *ages[1:]], "site": ["north", "south", "<i>east</i>"] * 30}
+
+    def make(name="data", inputs=("age", "site"), **columns):
+        table, columns = tmp_path / f"{name}.csv", own | columns
+        rows = [columns, *zip(*columns.values(), strict=True)]
+        table.write_text("\n".join(";".join(map(str, row)) for row in rows))
+        options = {"id": "id", "label": "label", "concepts": ["bright"], "inputs": inputs}
+        cbmtune.import_data(table, out=tmp_path / name, images="{id}.png", size=8, **options)
+        return str(tmp_path / name)
+
+    make.ages = ages
+    return make
+
+
+@pytest.fixture
+def clinical_model(clinic, local, tmp_path):
+    space = {"model": "mvcbm", "training": "sequential", "batch": 16, "target_layers": "none"}
+    local(space | {"concept_lr": 0.01, "lr": 0.1, "epochs": 10}, data=clinic(), trials=1)
+    cbmtune.train(local.out, tmp_path / "model")
+    return tmp_path / "model"

@@ -13,7 +13,7 @@ from cbmtune.cbm.evaluation.scoring import GOALS
 from cbmtune.cbm.gpu_probe import has_nvidia_driver
 from cbmtune.cbm.plugins import code_digest, is_import_path
 from cbmtune.cbm.precision import Precision, cpu_precision
-from cbmtune.cbm.registry import model_kind
+from cbmtune.cbm.registry import INPUTS_ONLY, model_kind
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.folds import Folds, given_validation, validation_sets
@@ -93,6 +93,12 @@ def check_search(
     """Refuse a search that cannot run on these folds, and find the weights that it needs."""
     if spec.sampler == "grid":
         named_points(spec.spaces(defaults.space, len(dataset.schema.classes)))
+    spaces = spec.spaces(defaults.space, len(dataset.schema.classes)).values()
+    if not dataset.schema.variables and any(INPUTS_ONLY in s.listed("model") for s in spaces):
+        raise UserError(
+            f"{INPUTS_ONLY} reads clinical variables, and {dataset.uri} has none. Import it with "
+            "--inputs."
+        )
     _require_defined(spec.metric, dataset, folds.validation)
     for fold in range(len(folds.validation) if spec.nested else 0):
         inner = folds.inner(dataset, fold, spec.folds or USUAL_FOLDS, spec.seed)

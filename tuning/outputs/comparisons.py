@@ -10,9 +10,10 @@ from scipy.special import stdtr, stdtrit
 
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import GOALS, sign_of
+from cbmtune.cbm.registry import INPUTS_ONLY
 from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Ledger
-from cbmtune.tuning.state.summary import Comparison
+from cbmtune.tuning.state.summary import Comparison, ImagesWorth
 
 LEVEL = 0.05
 
@@ -103,6 +104,20 @@ class Comparator:
             if result.config == paper:
                 return self._compare(result, winner, 1)
         return None
+
+    def images_worth(self, corrected: float) -> ImagesWorth | None:
+        """The winner, taken at its `corrected` score, against the clinical variables alone."""
+        alone = next((s for s in self.complete if s.config.model == INPUTS_ONLY), None)
+        if alone is None:
+            return None
+        raw = self._compare(self.leaderboard.leaders[0], alone, 1)
+        assert raw.interval is not None
+        luck, (low, high) = raw.score - corrected, raw.interval
+        return ImagesWorth(
+            without=raw.score - raw.difference,
+            difference=raw.difference - luck,
+            interval=(low - luck, high - luck),
+        )
 
     def tied(self) -> tuple[str, ...]:
         winner, *others = (result for result in self.complete if result.ranks)

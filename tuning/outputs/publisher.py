@@ -110,7 +110,9 @@ class Publisher:
         if self._no_score:
             return {"no_score": self._no_score}
         estimate = corrected(self.leaderboard, self._design)
-        return {"corrected": estimate.value, "interval": estimate.interval}
+        comparator = Comparator(self.leaderboard, self.folds, self.dataset.groups)
+        images = comparator.images_worth(estimate.value)
+        return {"corrected": estimate.value, "interval": estimate.interval, "images": images}
 
     def _row(self, result: TrialResult) -> dict[str, object]:
         known, row = self._rows.get(result.proposal.id, (None, {}))

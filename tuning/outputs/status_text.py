@@ -52,6 +52,7 @@ def describe_run(results: Results, top: int = 10) -> str:
         lines.append(f"{summary.no_score} Do not quote the fold mean.")
     if summary.nested:
         lines.append(f"Nested {metric}: {_estimate(summary.nested.score, summary.nested.interval)}")
+    lines += filter(None, [images_worth(summary)])
     lines += origin_notes(summary) + concept_notes(summary)
     if failed := next((row for row in results.leaderboard if row["cause"]), None):
         lines.append(f"Configuration {failed['id']} failed in {failed['cause']}")
@@ -69,6 +70,19 @@ def origin_notes(summary: Summary) -> list[str]:
         f"these {summary.counts['subjects']:,} subjects. No score here is corrected for that."
     )
     return [printable(note)] if summary.shared_subjects else []
+
+
+def images_worth(summary: Summary) -> str:
+    """What the images add to the clinical variables, if that is known."""
+    if not (worth := summary.images):
+        return ""
+    low, high = worth.interval
+    doubt = " These data do not show that they help." * (low <= 0 <= high)
+    return (
+        f"The clinical variables alone score {worth.without:.3f}. The images change that by "
+        f"{worth.difference:+.3f} (95% interval {low:+.3f} to {high:+.3f}, corrected for "
+        f"selection).{doubt}"
+    )
 
 
 def concept_notes(summary: Summary) -> list[str]:

@@ -28,7 +28,7 @@ class Comparison(BaseModel):
     id: str
     variant: str
     reference: bool
-    """A black box or the true-concept model, which cannot win."""
+    """A model that cannot win, such as a black box."""
     tried: int
     """Configurations of its variant that it is the best of."""
     score: float
@@ -38,6 +38,19 @@ class Comparison(BaseModel):
     interval: tuple[float, float] | None
     p: float | None
     """After Holm's correction. None for a configuration against itself."""
+
+
+class ImagesWorth(BaseModel):
+    """The winner against the reference that reads the clinical variables alone."""
+
+    model_config = ConfigDict(frozen=True)
+
+    without: float
+    """That reference's fold mean of the sweep's metric."""
+    difference: float
+    """The winner's corrected score less `without`."""
+    interval: tuple[float, float]
+    """That of the corrected paired t-test, moved by the correction for selection."""
 
 
 class Nested(BaseModel):
@@ -74,6 +87,8 @@ class Summary(BaseModel):
     """Each variant's best at an equal budget, and the references, against the best of those."""
     paper: Comparison | None = None
     """The winner's variant at its paper's settings, against the winner."""
+    images: ImagesWorth | None = None
+    """Only with clinical variables, and a corrected score."""
     tied: tuple[str, ...] = ()
     """Configurations whose objective the paired test cannot tell from the winner's."""
     objectives: tuple[str, ...] = ()

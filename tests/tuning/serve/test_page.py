@@ -104,3 +104,30 @@ def test_a_reader_reviews_corrects_exports_and_drops_images(study, model, serve,
     page.get_by_label("shape", exact=True).select_option("flat")
     expect(page.get_by_role("alert")).to_contain_text("The correction was not saved")
     expect(page.get_by_label("shape", exact=True)).to_have_value("")
+
+
+def test_clinical_variables_are_among_the_reasons_and_asked_for(
+    clinical_model, local, serve, page, tmp_path
+):
+    held_out = serve(local.out)
+    for subject in held_out.subjects()[:5]:
+        answer = held_out.get(f"cases/{subject['key']}")["answer"]
+        assert answer["probabilities"]["1"] == pytest.approx(subject["probability"], abs=1e-4)
+
+    client, image = serve(clinical_model), tmp_path / "1.png"
+    expected = cbmtune.predict(clinical_model, [image], inputs={"age": 75, "site": None})
+    file = ("image", "1.png", image.read_bytes())
+    status, answer = client.post("predict", file, ("inputs", None, b'{"age": 75, "site": null}'))
+    assert (status, answer["contributions"]) == (200, pytest.approx(expected.contributions))
+    assert "also reads age, site" in client.post("predict", file)[1]["error"]
+
+    page.goto(client.server.link)
+    expect(page.locator(".card").first).to_be_visible()
+    page.evaluate(DROP, [["1.png", base64.b64encode(image.read_bytes()).decode()]])
+    page.get_by_label("age", exact=True).fill("750")
+    page.get_by_role("button", name="Predict").click()
+    expect(page.locator("#refusal")).to_contain_text("Check its unit")
+    page.get_by_label("age", exact=True).fill("75")
+    page.get_by_role("button", name="Predict").click()
+    cells = ["75", f"{expected.contributions['age']:+.2f}", "Not known", "+0.00"]
+    expect(page.locator("#inputs td")).to_have_text(cells)

@@ -101,13 +101,14 @@ def on_stand_in(local, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("space", [*({"model": name} for name in MODELS), *TRAINED], ids=str)
-def test_no_model_mixes_devices_or_reads_back_in_a_step(on_stand_in, monkeypatch, space):
+def test_no_model_mixes_devices_or_reads_back_in_a_step(on_stand_in, monkeypatch, clinic, space):
+    data = {"data": clinic()} if space.get("model") in ("inputs-only", "cbm") else {}
     if space.get("model") == "label-free":
         matches = np.random.default_rng(0).random((600, 8), np.float32)
         monkeypatch.setattr("cbmtune.cbm.training.clip_similarity.similarities", lambda *_: matches)
         tiny = Pretrained(architecture="tiny")
         monkeypatch.setattr("cbmtune.tuning.api.preflight.find_clip", lambda: tiny)
-    device = on_stand_in(space)
+    device = on_stand_in(space, **data)
     assert device.operations
     assert not +device.faults
 

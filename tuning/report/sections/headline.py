@@ -7,8 +7,9 @@ import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import METRICS
 from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, GOALS
-from cbmtune.tuning.outputs.status_text import concept_notes, origin_notes
-from cbmtune.tuning.outputs.text import counted
+from cbmtune.cbm.registry import INPUTS_ONLY
+from cbmtune.tuning.outputs.status_text import concept_notes, images_worth, origin_notes
+from cbmtune.tuning.outputs.text import counted, some_names
 from cbmtune.tuning.report import plots
 from cbmtune.tuning.report.blocks import Block, Figure, Figures, Points, Section, Text
 from cbmtune.tuning.report.sections import interventions
@@ -163,12 +164,15 @@ def _points(source: Source, winner: TrialResult, raw: float) -> Iterator[tuple[s
     summary, metric, count = source.summary, source.summary.metric, len(source.tried)
     findings = counted(len(source.dataset.schema.concepts), "finding") if source.dataset else ""
     outlines = " and their masks' outlines" * winner.config.silhouette
+    variables = [own.name for own in source.dataset.schema.variables] if source.dataset else []
     side = "side" in winner.config.kind.reads or winner.config.kind.parts == "residual"
     yield (
         "The model",
         f"{winner.name} did best of {counted(count, 'configuration')}. It reads "
-        f"{findings or 'findings'} (concepts) from the images{outlines}, and decides from "
-        + ("those and from a side channel that no one can check." if side else "those."),
+        f"{findings or 'findings'} (concepts) from the images{outlines}, and decides from those"
+        + f" and the clinical variables ({some_names(variables)})" * bool(variables)
+        + ", and from a side channel that no one can check" * side
+        + ".",
     )
     if summary.corrected is not None:
         luck = GOALS[metric].sign * (raw - summary.corrected)
@@ -202,7 +206,10 @@ def _points(source: Source, winner: TrialResult, raw: float) -> Iterator[tuple[s
             f"When every finding is set to its recorded value, {metric_name(curves.metric)} goes "
             f"from {scores[0]:.3f} to {scores[-1]:.3f} (fold means, not corrected).",
         )
-    boxes = (s for s in source.ranked if s.status == "complete" and s.config.model != "random")
+    if worth := images_worth(summary):
+        yield "What the images add", worth
+    complete = (s for s in source.ranked if s.status == "complete")
+    boxes = (s for s in complete if s.config.model not in ("random", INPUTS_ONLY))
     if box := next((s for s in boxes if not s.config.kind.has_concepts), None):
         edge = "The winner may have had more tries."
         edge = "Only the winner's encoder was trained." if winner.finalist else edge

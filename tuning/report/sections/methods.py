@@ -76,6 +76,11 @@ def _data(source: Source) -> Iterator[str]:
             )
         )
     yield f"The development data were {counted(summary.counts['subjects'], 'subject')}{details}."
+    if dataset and (names := listing(own.name for own in dataset.schema.variables)):
+        yield (
+            f"Beside the concepts, the target head read {names}, scaled and imputed by the mean "
+            "on each fold's training subjects."
+        )
     if summary.left_out:
         left_out = counted(len(summary.left_out), "further subject")
         yield f"We left out {left_out} that shared an image or a group with a test subject."
