@@ -112,11 +112,13 @@ class Comparator:
             return None
         raw = self._compare(self.leaderboard.leaders[0], alone, 1)
         assert raw.interval is not None
-        luck, (low, high) = raw.score - corrected, raw.interval
+        luck = raw.score - corrected
+        ends = [end - part for end in raw.interval for part in (0, luck)]
         return ImagesWorth(
             without=raw.score - raw.difference,
             difference=raw.difference - luck,
-            interval=(low - luck, high - luck),
+            interval=(min(ends), max(ends)),
+            shown=all(sign_of(self.run.spec.metric) * end > 0 for end in ends),
         )
 
     def tied(self) -> tuple[str, ...]:

@@ -77,7 +77,7 @@ def images_worth(summary: Summary) -> str:
     if not (worth := summary.images):
         return ""
     low, high = worth.interval
-    doubt = " These data do not show that they help." * (low <= 0 <= high)
+    doubt = " These data do not show that they help." * (not worth.shown)
     return (
         f"The clinical variables alone score {worth.without:.3f}. The images change that by "
         f"{worth.difference:+.3f} (95% interval {low:+.3f} to {high:+.3f}, corrected for "

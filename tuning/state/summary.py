@@ -50,7 +50,9 @@ class ImagesWorth(BaseModel):
     difference: float
     """The winner's corrected score less `without`."""
     interval: tuple[float, float]
-    """That of the corrected paired t-test, moved by the correction for selection."""
+    """That of the corrected paired t-test, widened by the correction for selection."""
+    shown: bool
+    """Whether all of the interval is on the better side of 0."""
 
 
 class Nested(BaseModel):

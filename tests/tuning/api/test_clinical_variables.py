@@ -104,13 +104,15 @@ def test_evaluate_matches_another_sites_variables_or_refuses(clinical_model, cli
 
 
 def test_a_sweep_says_what_the_images_add_to_the_variables(local, clinic):
-    space = {"model": "pcbm", "svm_c": [0.01, 0.1, 1.0]}
+    space = {"model": ["ridge", "pcbm"]}
     found = local(space, data=clinic(), trials=3, references=True)
     summary, worth = found.summary, found.summary.images
     [alone] = (row for row in found.leaderboard if row["model"] == "inputs-only")
     assert not alone["rank"] and worth.without == pytest.approx(float(alone["auroc"]))
     assert worth.difference == pytest.approx(summary.corrected - worth.without)
-    assert 0.7 < worth.without < 0.92 and worth.interval[0] < worth.difference < worth.interval[1]
+    assert (
+        0.6 < worth.without < 0.9 and 0 < worth.interval[0] < worth.difference < worth.interval[1]
+    )
     sentence = f"The images change that by {worth.difference:+.3f}"
     page = (local.out / "report.html").read_text()
     assert sentence in describe_run(found) and sentence in page
