@@ -9,6 +9,7 @@ another metric, and taken to half as many subjects again.
 """
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -18,7 +19,9 @@ from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
 
+import numpy as np
 import timm  # noqa: F401 (the twins are timed without their imports)
+from PIL import Image
 
 import cbmtune
 from cbmtune.cbm.registry import MODELS
@@ -53,6 +56,15 @@ STEPS: dict[str, Callable[[], object] | None] = {
     "predict model scans/1_1.png": lambda: cbmtune.predict("model", ["scans/1_1.png"]),
     "predict model --data data --out all.csv": lambda: cbmtune.predict_data("model", "data"),
     "evaluate model --data data": lambda: cbmtune.evaluate("model", "data"),
+    "train run --out folds --ensemble": lambda: cbmtune.train("run", "folds2", ensemble=True),
+    "predict model scans --out scans.csv": lambda: cbmtune.predict_files("model", "scans"),
+    "predict model scans/1_1.png --maps maps": lambda: cbmtune.predict(
+        "model", ["scans/1_1.png"], maps="maps2"
+    ),
+    "evaluate model --data data --report paper": lambda: cbmtune.evaluate(
+        "model", "data", report="paper2"
+    ),
+    "export model --out graph": lambda: cbmtune.export("model", "graph2"),
     "compare model model2 --data data": lambda: cbmtune.compare("model", "model2", "data"),
     "compare run run2": lambda: cbmtune.compare("run", "run2"),
     f"sweep data=data out=run trials=4 {WIDER}": lambda: cbmtune.sweep(
@@ -70,6 +82,10 @@ STEPS: dict[str, Callable[[], object] | None] = {
 }
 TITLES = {
     "all.csv": "predict --data",
+    "--ensemble": "train --ensemble",
+    "scans.csv": "predict FOLDER",
+    "--maps": "predict --maps",
+    "--report": "evaluate --report",
     "compare model": "compare MODEL MODEL",
     "compare run": "compare RUN RUN",
     "from=": "sweep from=RUN trials=4",
@@ -78,6 +94,13 @@ TITLES = {
     "new_cases": "import TABLE TABLE",
 }
 """A line is shown by the first of these parts that it has, or else by its command."""
+LOOP = re.findall(r"```python\n(.*?)```", (SAMPLE.parent / "pytorch.md").read_text(), re.S)[0]
+PYTHON_ONLY: dict[str, Callable[[], object]] = {
+    "train(best(run))": lambda: cbmtune.train(cbmtune.best("run"), "model3"),
+    "torch_parts": lambda: cbmtune.torch_parts("run").dataset(),
+    "the loop of docs/pytorch.md": lambda: exec(LOOP, {}),
+    "predict(array)": lambda: cbmtune.predict("model", np.asarray(Image.open("scans/1_1.png"))),
+}
 
 
 def seconds(action: Callable[..., object], *arguments: object) -> str:
@@ -99,6 +122,8 @@ def measure(subjects: int) -> None:
         command = seconds(run, [program, *shlex.split(line)])
         name = next((title for part, title in TITLES.items() if part in line), line.split()[0])
         print(f"| `{name}` | {command} | {seconds(twin) if twin else ''} |", flush=True)
+    for name, action in PYTHON_ONLY.items():
+        print(f"| `{name}` | | {seconds(action)} |", flush=True)
     rows = [row for row in cbmtune.status("run").leaderboard if int(row["number"]) < len(SEARCHED)]
     print("Seconds of training:", ", ".join(f"{r['model']} {r['seconds']}" for r in rows))
 

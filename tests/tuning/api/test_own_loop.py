@@ -12,7 +12,9 @@ PAGE = Path(__file__).parents[3] / "docs/pytorch.md"
 
 
 @pytest.mark.parametrize(
-    "space", [{"model": "coop", "alpha": 1.0, "dropout": 0.2}, {"model": "ridge", "depths": 2}], ids=str
+    "space",
+    [{"model": "coop", "alpha": 1.0, "dropout": 0.2}, {"model": "ridge", "depths": 2}],
+    ids=str,
 )
 def test_the_documented_loop_reaches_the_score_of_train(local, tmp_path, monkeypatch, space):
     local(space | {"epochs": 30, "batch": 64}, sampler="grid")
