@@ -49,7 +49,8 @@ class _Variable:
         name, text = self.meaning.name, "" if given is None else str(given).strip()
         word = normalise(text)
         known = [normalise(value) for value in self.meaning.values]
-        if not word or word in missing_markers([word, *known]) - set(known):
+        gaps = missing_markers([word, *known]) | ({""} if known else {"", "-"})
+        if word in gaps - set(known):
             return Reading(None)
         if self.meaning.kind == "continuous":
             return self._number(self.meaning.encode(text)[0], strict)

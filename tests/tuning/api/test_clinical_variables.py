@@ -31,7 +31,7 @@ def test_one_subject_is_answered_with_given_missing_and_unseen_values(clinical_m
     unknown = cbmtune.predict(model, [image], inputs={"age": None, "site": "west"})
     assert (unknown.contributions["age"], unknown.contributions["site"]) == (0, 0)
     assert "No training subject had site 'west'" in unknown.inputs["site"].note
-    for blank in ("", "N/A", math.nan):
+    for blank in ("", "N/A", "-", math.nan):
         assert risk(model, image, age=blank, site=blank) == unknown.probabilities["1"]
     assert risk(model, image, age=85, site="") == risk(model, image, age=79, site="")
 
