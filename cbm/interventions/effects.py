@@ -16,6 +16,7 @@ EXPLANATION = (
 
 class Effect(Frozen):
     concept: str
+    """Its name, or that of a clinical variable."""
     change: str
     """What is compared, such as "yes against no"."""
     towards: str
@@ -30,9 +31,9 @@ class Effect(Frozen):
 
 
 def list_effects(schema: Schema, effects: Array, folds: Sequence[Array]) -> list[Effect]:
-    """From the model's effects [K, C] and those of the folds' models, the largest first."""
+    """From the model's effects [K + T, C] and those of the folds' models, the largest first."""
     changes = []
-    for concept in schema.concepts:
+    for concept in (*schema.concepts, *schema.variables):
         if concept.kind == "categorical":
             changes += [(concept, f"{value} against the other values") for value in concept.values]
         elif concept.kind == "binary":

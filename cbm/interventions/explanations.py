@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.interventions.bottleneck import Ensemble
+from cbmtune.cbm.interventions.bottleneck import Bottleneck, Ensemble
 
 _STEPS = 128
 _EFFECT_SUBJECTS = 64
@@ -73,29 +73,48 @@ def expected_shifts(ensemble: Ensemble, known: Array) -> Array:
 
 @torch.no_grad()
 def effects(ensemble: Ensemble) -> Array:
-    """[K, C] the mean change in log-odds for each concept column, as `list_effects` words it."""
+    """[K + T, C] the mean change in log-odds for each column, as `list_effects` words it.
+
+    The concepts' columns come first, and then those of any clinical variables.
+    """
     count, schema = len(ensemble.members[0].logits.concepts), ensemble.schema
     ensemble = ensemble.of(evenly_spaced(count))
-    predicted = [member.inputs(None) for member in ensemble.members]
+    predicted = [torch.cat([own.inputs(None), own.variables], 1) for own in ensemble.members]
+    both = schema.model_copy(update={"concepts": (*schema.concepts, *schema.variables)})
 
     def mean_log_odds(columns: slice, values: Array) -> Array:
-        known = np.full(len(schema.columns), np.nan)
+        known = np.full(len(both.columns), np.nan)
         known[columns] = values
-        given = [member.as_inputs(known) for member in ensemble.members]
+        given = [_as_read(member, known) for member in ensemble.members]
         inputs = [own.where(~own.isnan(), rest) for own, rest in zip(given, predicted, strict=True)]
         return _head_log_odds(ensemble, inputs).mean(0).numpy()
 
-    found, scale = [], ensemble.members[0].scale
-    for concept, columns in zip(schema.concepts, schema.slices, strict=True):
+    found, first = [], ensemble.members[0]
+    centre, spread = first.scale.centre, first.scale.spread
+    if (scaler := first.head.scaler) is not None:
+        # A skewed variable's step must lie within its range, where the head still follows it.
+        half = (0.5 / scaler.gain).nan_to_num(posinf=0)
+        middle = scaler.centre.clamp(scaler.low + half, scaler.high - half)
+        centre, spread = centre + middle[0, 0].tolist(), spread + (2 * half[0, 0]).tolist()
+    for concept, columns in zip(both.concepts, both.slices, strict=True):
         if concept.kind == "categorical":
             each = np.stack([mean_log_odds(columns, row) for row in np.eye(len(concept.values))])
-            found += list((each - each.mean(0)) * len(each) / (len(each) - 1))
+            found += list((each - each.mean(0)) * len(each) / max(1, len(each) - 1))
             continue
         ends = np.array([0.0, 1.0])
         if concept.kind == "continuous":
-            ends = scale.centre[columns.start] + (ends - 0.5) * scale.spread[columns.start]
+            ends = centre[columns.start] + (ends - 0.5) * spread[columns.start]
         found.append(mean_log_odds(columns, ends[1]) - mean_log_odds(columns, ends[0]))
     return np.stack(found)
+
+
+def _as_read(member: Bottleneck, known: Array) -> Tensor:
+    """Concepts and variables [K + T] as the head reads them, and NaN where they are NaN."""
+    concepts, others = np.split(known, [len(member.schema.columns)])
+    variables = torch.tensor(others, dtype=torch.float32)
+    if member.head.scaler is not None:
+        variables = variables.where(variables.isnan(), member.head.scaler(variables)[0, 0])
+    return torch.cat([member.as_inputs(concepts), variables])
 
 
 def evenly_spaced(count: int) -> Array:
@@ -104,7 +123,7 @@ def evenly_spaced(count: int) -> Array:
 
 
 def _head_log_odds(ensemble: Ensemble, inputs: Sequence[Tensor]) -> Tensor:
-    """[n, C] what `Ensemble.predict` computes, from each member's inputs [n, K], with gradients."""
+    """[n, C] what `Ensemble.predict` computes, from each member's inputs, with gradients."""
     each = []
     for member, values in zip(ensemble.members, inputs, strict=True):
         logs = member.class_logits(values).double().log_softmax(-1)

@@ -8,7 +8,7 @@ import torch
 
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import METRICS
-from cbmtune.cbm.interventions.explanations import contributions
+from cbmtune.cbm.interventions.explanations import contributions, effects
 from cbmtune.cbm.registry import MODELS
 from cbmtune.cbm.saved.refit import refit
 from cbmtune.cbm.variables import VariableScaler
@@ -55,6 +55,7 @@ def test_a_linear_head_credits_weight_times_the_standardised_value(fit, clinical
     against, towards = one.members[0].head.classes.weight[0, -5].tolist()
     expected = (towards - against) * (ages[1] - np.nanmean(ages)) / np.nanstd(ages)
     assert contributions(one, None, 1)[1][-2] == pytest.approx(expected, rel=1e-4)
+    assert effects(one)[-5, 1] == pytest.approx(towards - against, rel=1e-3)
     with pytest.raises(TypeError, match="reads clinical variables"):
         model.encode(clinical_digits.pixels(8), clinical_digits.offsets[:2])
 
