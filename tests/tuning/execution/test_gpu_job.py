@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -41,3 +43,18 @@ def test_a_job_stays_where_it_is_unless_a_gpu_can_serve_it(head, add_node, submi
     assert trains_in_place(said := submit(options=["--entrypoint-num-gpus", 1])), said
     said = submit("optimiser=sgd", "lr=1e30")
     assert "Error: Training diverged" in said and "Traceback" not in said, said
+
+
+@pytest.mark.long
+def test_a_training_that_loses_its_node_goes_on_from_its_checkpoint(
+    head, add_node, submit, tmp_path
+):
+    kill = add_node(head.address, gpus=1)
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(submit, "training=sequential", "concept_epochs=2", "epochs=100")
+        while not (job.done() or list(tmp_path.glob("model/*concepts.npz"))):
+            time.sleep(0.02)
+        kill()
+        add_node(head.address, gpus=1)
+    said = job.result()
+    assert "with 2 of 2 concept epochs done" in said and "The model is in" in said, said
