@@ -68,7 +68,7 @@ def _class_mean(by_class: Array, influence: Callable[[Array], Array] | None) -> 
     return Measured(by_class.mean(-1), influence(weights) if influence else NOT_COMPUTED, by_class)
 
 
-def _subject_mean(values: Array) -> Measured:
+def subject_mean(values: Array) -> Measured:
     value = values.mean(-1, keepdims=True)
     return Measured(value[..., 0], (values - value) / values.shape[-1])
 
@@ -85,12 +85,12 @@ def _aupr(answers: Answers, influence: bool) -> Measured:
 
 
 def _accuracy(answers: Answers, _: bool) -> Measured:
-    return _subject_mean(answers.hits)
+    return subject_mean(answers.hits)
 
 
 def _log_loss(answers: Answers, _: bool) -> Measured:
     own = answers.probabilities[..., np.arange(len(answers.labels)), answers.labels]
-    return _subject_mean(-np.log(np.maximum(own.astype(float), np.finfo(np.float32).eps)))
+    return subject_mean(-np.log(np.maximum(own.astype(float), np.finfo(np.float32).eps)))
 
 
 def _balanced_accuracy(answers: Answers, _: bool) -> Measured:

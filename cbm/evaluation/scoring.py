@@ -12,16 +12,27 @@ from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.schema import Schema
 
 CONCEPT_AUROC, INTERVENTION_AREA = "concept_auroc", "intervention_area"
+LEAKAGE, CORRECTION_GAP = "leakage", "correction_gap"
+MOST_GAP = 0.02
+"""A configuration with a larger `correction_gap` ranks below all that have none as large."""
+LEAKAGE_WEIGHT = 0.1
+"""Small enough that leakage decides only between configurations that are all but tied."""
 GOALS = METRICS | {INTERVENTION_AREA: METRICS["auroc"]}
 """What a sweep can optimise, each with the metric whose direction and range it has."""
 CONCEPT_METRICS = {f"concept_{name}": METRICS[name] for name in ("auroc", "aupr", "accuracy")}
 CONCEPT_METRICS["concept_f1"] = METRICS["macro_f1"]
 SCORES = (*METRICS, *CONCEPT_METRICS, INTERVENTION_AREA, *(f"intervened_{n}" for n in METRICS))
+SCORES += (LEAKAGE, CORRECTION_GAP)
 
 
 def sign_of(score: str) -> int:
     """-1 where lower is better."""
-    return GOALS[score].sign if score in GOALS else 1
+    return GOALS[score].sign if score in GOALS else -1 if score in (LEAKAGE, CORRECTION_GAP) else 1
+
+
+def gap_penalty(gap: Array | float) -> Array:
+    """What a fold mean of `correction_gap` takes from the objective when the winner is chosen."""
+    return 1000.0 * (np.asarray(gap) > MOST_GAP)
 
 
 @dataclass(frozen=True)
@@ -149,10 +160,12 @@ def _f1(present: Array, calls: Array, weights: Array, influence: bool) -> Measur
 
 
 def objective(measured: dict[str, Measured], metric: str, concept_weight: float) -> Measured:
-    """What a sweep maximises."""
+    """What a sweep maximises. One that checks corrections holds leakage against a model too."""
     terms = [(float(sign_of(metric)), measured[metric])]
     if CONCEPT_AUROC in measured:
         terms.append((concept_weight, measured[CONCEPT_AUROC]))
+    if CORRECTION_GAP in measured:
+        terms.append((-LEAKAGE_WEIGHT, measured[LEAKAGE]))
     return Measured(
         np.sum([weight * term.value for weight, term in terms], 0),
         np.sum([weight * term.influence for weight, term in terms], 0),

@@ -136,15 +136,23 @@ class Bottleneck:
     @classmethod
     def of(cls, stack: Stack, member: int, everyone: Logits, subjects: Array) -> "Bottleneck":
         """Some subjects before a member's target head, from its answers for all subjects."""
-        own, train = stack.members[member], stack.members[member].subjects
+        train = stack.members[member].subjects
+        return cls.scaled_on(stack, member, train, everyone.concepts[train], everyone.of(subjects))
+
+    @classmethod
+    def scaled_on(
+        cls, stack: Stack, member: int, train: Array, train_logits: Array, logits: Logits
+    ) -> "Bottleneck":
+        """`logits` before a member's target head, with the `Scale` of these training subjects."""
+        own = stack.members[member]
         heads = Heads(replace(stack.plan, seeds=[own.seed]), "target").eval()
         heads.load_state_dict(
             {n: w.cpu() for n, w in stack.weights(member).items() if n.startswith("upper.")}
         )
-        logits, truth = everyone.concepts[train], stack.dataset.concepts[train]
-        scale = Scale.of(stack.balance(member), own.config, logits, truth)
+        truth = stack.dataset.concepts[train]
+        scale = Scale.of(stack.balance(member), own.config, train_logits, truth)
         assert heads.upper is not None
-        return cls(heads.upper, everyone.of(subjects), stack.dataset.schema, scale)
+        return cls(heads.upper, logits, stack.dataset.schema, scale)
 
     @property
     def dropped(self) -> Array:

@@ -184,6 +184,13 @@ class Stack:
     def balance(self, member: int) -> TrainStats:
         return self.batches.balances[int(self.batches.part_of[member])]
 
+    def scaled_variables(self, member: int) -> Array:
+        """[n, T] the clinical variables of a member's training subjects, as its head reads them."""
+        own = self.dataset.variables[self.members[member].subjects]
+        if self.scaler is None:
+            return own
+        return np.asarray(self.scaler(torch.tensor(own, device=self.feed.device))[member].cpu())
+
     def predict(self, subjects: Sequence[Array], mc_dropout: bool = False) -> list[Logits]:
         """Each member's answers for its own list of subjects."""
         if self.encoder is None:
@@ -313,11 +320,8 @@ class _Solved(Stack):
             from cbmtune.cbm.training.clip_similarity import similarities
 
             matches = similarities(self.dataset, self.clip, device)
-        variables = torch.tensor(self.dataset.variables, device=device)
         for index, member in enumerate(self.members):
-            own = variables[member.subjects]
-            scaled = (own if self.scaler is None else self.scaler(own)[index]).cpu().numpy()
-            stats = self.balance(index)
+            stats, scaled = self.balance(index), self.scaled_variables(index)
             problem = Problem(member, self.dataset, self.feed, stats, matches, scaled, shared)
             self.load(index, {name: torch.tensor(w) for name, w in self._solve(problem).items()})
             yield

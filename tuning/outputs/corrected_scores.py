@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from cbmtune.cbm.evaluation.scoring import GOALS
+from cbmtune.cbm.evaluation.scoring import CORRECTION_GAP, GOALS
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.outputs.progress import progress
 from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
@@ -21,7 +21,7 @@ from cbmtune.tuning.stats.bootstrap import (
 from cbmtune.tuning.stats.design import Design
 from cbmtune.tuning.stats.intervals import Estimate
 
-_ARRAYS = ("objective", "metric", "by_class")
+_ARRAYS = ("objective", "metric", "by_class", CORRECTION_GAP)
 
 
 def design_of(run: Run, dataset: Dataset) -> Design:
@@ -57,7 +57,9 @@ def candidates(leaderboard: Leaderboard, design: Design) -> Iterator[FoldScores]
             return _read(run, fit, result.candidates, len(design.weights))
         values = np.full((len(result.candidates), len(design.weights)), np.nan)
         influence = np.zeros((len(values), len(design.folds[fold])), np.float32)
-        return FoldScores(values[:, 0], influence, values[:, 0], influence, values)
+        return FoldScores(
+            values[:, 0], influence, values[:, 0], influence, values, values[:, 0], influence
+        )
 
     with progress("folds") as update:
         for fold in range(run.folds):
@@ -97,4 +99,7 @@ def _read(run: Run, fit: Fit, epochs: Sequence[int], columns: int) -> FoldScores
     objective, influence = (
         np.array([arrays[f"{kind}.{e}"] for e in epochs]) for kind in _ARRAYS[:2]
     )
-    return FoldScores(np.take(fit.objective, at), objective, metric, influence, by_class)
+    gaps = np.array([fit.gap(epoch) for epoch in epochs])
+    of_gaps = np.array([arrays.get(f"{CORRECTION_GAP}.{e}", 0 * influence[0]) for e in epochs])
+    values = np.take(fit.objective, at)
+    return FoldScores(values, objective, metric, influence, by_class, gaps, of_gaps)

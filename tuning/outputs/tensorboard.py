@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cbmtune.cbm.config import SETTINGS, VARIANT, Config
-from cbmtune.cbm.evaluation.scoring import INTERVENTION_AREA, SCORES
+from cbmtune.cbm.evaluation.scoring import CORRECTION_GAP, INTERVENTION_AREA, SCORES
 from cbmtune.cluster.storage.uris import Store
 from cbmtune.tuning.spec.space import Range
 from cbmtune.tuning.state.leaderboard import TrialResult
@@ -34,6 +34,7 @@ def write_columns(run: Run) -> None:
             column.domain_discrete.extend(["complete", "reference", "pruned", "failed"])
     intervenes = spec.interventions or INTERVENTION_AREA in spec.aims
     scores = (name for name in SCORES if intervenes or not name.startswith("interven"))
+    scores = (name for name in scores if run.checks_corrections or name != CORRECTION_GAP)
     for name in dict.fromkeys(("objective", *spec.aims, *scores)):
         experiment.metric_infos.add(name={"tag": f"best/{name}"}, display_name=name)
     for tag in (f"{_CURVES}/objective", "training/loss"):

@@ -1,4 +1,4 @@
-"""The configurations that go before a sampler's: the user's, and the best of earlier searches."""
+"""The configurations that go before a sampler's: the closed form, the user's, and earlier bests."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -51,6 +51,9 @@ def inherited(origin: Origin | None, space: Space) -> Iterator[Config]:
 def first_proposals(leaderboard: Leaderboard) -> Iterator[Proposal]:
     run = leaderboard.run
     space = run.space(run.search, "")
+    if closed_form := space.split()[0]:
+        for point in closed_form.points():
+            yield leaderboard.proposal(Config.model_validate(point), "closed-form")
     for given in run.spec.first:
         proposal = leaderboard.proposal(named(given, space), "named")
         own = "epochs" in given and space.listed("epochs") != (given["epochs"],)

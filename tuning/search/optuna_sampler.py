@@ -1,5 +1,6 @@
 """Sampling configurations through Optuna's ask and tell. The study is rebuilt from the ledger."""
 
+import math
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -21,6 +22,12 @@ _REPEATS = 20
 """After drawing this many known configurations in a row, walk the space to find a new one."""
 _EVEN_FRACTION = 0.5
 """The fraction of the trials that is split evenly among the variants, to compare them fairly."""
+_PATIENCE = {False: 32, True: 12}
+"""Without `trials`, sampling ends so many configurations after the last clear gain: sooner if the
+closed-form model has set the mark."""
+_CLEAR_GAIN = 0.002
+_FAILING = 0.05
+"""Taken from the objective that the study is told, to steer it from what cannot win."""
 
 _SAMPLERS: dict[str, Callable[[int], optuna.samplers.BaseSampler]] = {
     "tpe": lambda seed: optuna.samplers.TPESampler(
@@ -35,7 +42,7 @@ class OptunaSampler:
     def __init__(self, leaderboard: Leaderboard) -> None:
         run, spec = leaderboard.run, leaderboard.run.spec
         earlier = [s for s in leaderboard.all.values() if not s.proposal.is_followup]
-        self.leaderboard, self.space = leaderboard, run.spaces[""]
+        self.leaderboard, self.space = leaderboard, run.spaces[""].split()[1]
         self.followups = FollowUps(leaderboard)
         self.aims = spec.aims if spec.objectives else ()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -46,19 +53,21 @@ class OptunaSampler:
         self.study = optuna.create_study(directions=directions, sampler=sampler)
         self._trials: dict[str, optuna.Trial | None] = {}
         self._tried: Counter[str] = Counter()
+        papers = [self.space.paper(point) for point in self.space.points(VARIANT)]
+        self._patience = _PATIENCE[run.spaces[""].begins_with_ridge] + len(papers)
+        self._worthwhile = self._worth_sampling()
         for result in earlier:
             self._add(result.config, result.proposal.id)
-            self.tell(result)
-        papers = [self.space.paper(point) for point in self.space.points(VARIANT)]
+            self._tell_study(result)
         self._variants = {
             paper.variant: {n: value for n, value in paper.settings().items() if n in VARIANT}
             for paper in papers
         }
-        sampled = [s.proposal for s in earlier if s.proposal.role in ("paper", "sampled")]
-        own = sum(proposal.search == run.search for proposal in sampled)
-        self._wanted = len(earlier) - own + spec.budget
+        own = len(self._own())
+        self._before, self._wanted = len(earlier) - own, len(earlier) - own + spec.budget
         self._quota = int(_EVEN_FRACTION * self._wanted / len(papers))
-        self._planned = deque(paper for paper in papers if paper.variant not in self._tried)
+        untried = [paper for paper in papers if paper.variant not in self._tried]
+        self._planned = deque(untried[: max(0, (spec.budget + 1) // 2 - own)])
         self._unvisited: Iterator[Settings] = self.space.points()
 
     @property
@@ -75,7 +84,7 @@ class OptunaSampler:
         role: Role = "paper" if self._planned else "sampled"
         first = self._next() if self._unsampled else None
         if first is None:
-            self._wanted = 0
+            self._wanted *= not self._unsampled  # Otherwise the space has no new point.
             return self.followups.propose()
         others: list[Config] = []
         if first.stages[0] == "concepts" and first in self.space:
@@ -84,7 +93,13 @@ class OptunaSampler:
         return [self.leaderboard.proposal(first, role), *map(self.leaderboard.proposal, others)]
 
     def tell(self, result: TrialResult) -> None:
-        """Report a configuration's end to the study, once. One that is running is left open."""
+        """Learn of a configuration that may have ended."""
+        if result.ranks and self.leaderboard.run.spec.trials is None:
+            self._worthwhile = self._worth_sampling()
+        self._tell_study(result)
+
+    def _tell_study(self, result: TrialResult) -> None:
+        """Report a configuration's end once. One that is running is left open."""
         if result.status == "running" or (trial := self._trials.get(result.proposal.id)) is None:
             return
         self._trials[result.proposal.id] = None
@@ -93,7 +108,8 @@ class OptunaSampler:
             self.study.tell(trial, state=TrialState.PRUNED)
         elif result.status == "complete":
             scores = [sign_of(name) * result.scores(name).mean() for name in self.aims]
-            self.study.tell(trial, scores or result.objective)
+            objective = result.objective - _FAILING * result.fails_corrections
+            self.study.tell(trial, scores or objective)
         elif result.status == "pruned":
             trial.report(result.objective, len(result.fits) * result.scored[-1])
             self.study.tell(trial, state=TrialState.PRUNED)
@@ -102,7 +118,26 @@ class OptunaSampler:
 
     @property
     def _unsampled(self) -> int:
-        return max(0, self._wanted - len(self._trials))
+        return max(0, min(self._wanted, self._before + self._worthwhile) - len(self._trials))
+
+    def _own(self) -> list[TrialResult]:
+        """What this search's sampler has proposed, in order."""
+        search, results = self.leaderboard.run.search, self.leaderboard.all.values()
+        own = (s for s in results if s.proposal.role in ("paper", "sampled"))
+        return [result for result in own if result.proposal.search == search]
+
+    def _worth_sampling(self) -> int:
+        """All of `trials`, or else some more than it took to find the last clear gain."""
+        spec, own = self.leaderboard.run.spec, self._own()
+        if spec.trials or spec.objectives:
+            return spec.budget
+        ids, results = {each.proposal.id for each in own}, self.leaderboard.all.values()
+        others = [s for s in results if s.ranks and not s.finalist and s.proposal.id not in ids]
+        best, found = max((each.merit for each in others), default=-math.inf), 0
+        for count, result in enumerate(own, 1):
+            if result.ranks and result.merit > best + _CLEAR_GAIN:
+                best, found = result.merit, count
+        return found + self._patience
 
     def _next(self) -> Config | None:
         if self._planned:

@@ -62,7 +62,7 @@ class Planner:
         fair = max(1, min(-(-(len(units) + unproposed) // slots), total // (_ROUNDS * slots)))
         room = self._room(first, gpu, fair, size)
         alike = [u for u in units if (u.stack_key, u.listed) == (first.stack_key, first.listed)]
-        wanted = 1 if first.stage == "target" else room
+        wanted = 1 if first.stage == "target" or first.config.kind.solver else room
         return alike[:room], sum(unit.eager for unit in units) >= wanted
 
     def start(self, stack: Sequence[Unit]) -> FitTask:
@@ -98,7 +98,9 @@ class Planner:
     def _room(self, unit: Unit, gpu: bool, fair: int, size: int) -> int:
         """How many units like this one make a stack."""
         if unit.stack_key is None or unit.config.kind.solver:
-            return 1
+            # Those of `ridge` that differ only in the target head share their concept heads.
+            shares = unit.stack_key is not None and unit.config.kind.solver == "ridge"
+            return self._limits.get(str(unit.stack_key), _STACK_MEMBERS) if shares else 1
         room, members = self.run.spec.resources.stack, len(unit.requests)
         if room is None:
             room = _STACK_MEMBERS // members

@@ -12,7 +12,9 @@ import numpy as np
 from cbmtune.cbm.evaluation.metrics import Array, Measured
 from cbmtune.cbm.evaluation.scoring import (
     CONCEPT_AUROC,
+    CORRECTION_GAP,
     INTERVENTION_AREA,
+    LEAKAGE,
     Prediction,
     Scorer,
     objective,
@@ -25,12 +27,17 @@ from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Fit, Ledger
 from cbmtune.tuning.state.run import Run
 
+_OF_WEIGHTS = (LEAKAGE, CORRECTION_GAP)
+"""Scores that predictions alone do not give, and that no change of the metric alters."""
+
 
 def scored(measured: dict[str, Measured], spec: Spec, epoch: int) -> tuple[float, dict[str, Array]]:
     """A fit's objective at an epoch, and the arrays from which the corrected score is made."""
     goal, metric = objective(measured, spec.metric, spec.concept_weight), measured[spec.metric]
     arrays = {"metric": metric.influence, "objective": goal.influence}
     arrays |= {"by_class": metric.by_class} if metric.by_class.size > 2 else {}
+    if CORRECTION_GAP in measured:
+        arrays |= {name: measured[name].influence for name in _OF_WEIGHTS}
     return float(goal.value), {f"{n}.{epoch}": a.astype(np.float32) for n, a in arrays.items()}
 
 
@@ -78,14 +85,17 @@ def _rescored(
     if fit.cause:
         return fit, {}
     objectives = []
-    arrays = Ledger(run.store).arrays(fit.key, lambda n: n.startswith(("classes.", "concepts.")))
-    for epoch in fit.epochs:
+    read = ("classes.", "concepts.", *_OF_WEIGHTS)
+    arrays = Ledger(run.store).arrays(fit.key, lambda name: name.startswith(read))
+    for at, epoch in enumerate(fit.epochs):
         prediction = Prediction(arrays[f"classes.{epoch}"], arrays[f"concepts.{epoch}"])
         wanted = (run.spec.metric, CONCEPT_AUROC)
         measured = scorer().measure(fit.fold, prediction, result.config.kind.competes, wanted)
+        for name in _OF_WEIGHTS if CORRECTION_GAP in fit.scores else ():
+            measured[name] = Measured(np.array(fit.scores[name][at]), arrays[f"{name}.{epoch}"])
         value, own = scored(measured, run.spec, epoch)
         objectives.append(value)
         arrays |= own
-    kept = fit.scores if run.scoring.intervenes else measured
+    kept = fit.scores if run.scoring.intervenes else {*measured, LEAKAGE}
     scores = {name: fit.scores[name] for name in fit.scores if name in kept}
     return fit.model_copy(update={"objective": tuple(objectives), "scores": scores}), arrays

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cbmtune.cbm.encoders.pretrained import TINY
+from cbmtune.cbm.encoders.pretrained import RADIOMICS, TINY
+from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.precision import Precision
 from cbmtune.cbm.registry import INPUTS_ONLY, Value, model_kind
 from cbmtune.datasets.dataset import Dataset
@@ -14,13 +15,17 @@ from cbmtune.tuning.spec.space import Space
 from cbmtune.tuning.spec.sweep_spec import Spec
 
 _STRONG, _QUICK = "vit_small_patch14_dinov2.lvd142m", "resnet18.tv_in1k"
-_ZOOMS = [1.0, 1.4, 2.0]
 _TINY_SIDE = 16
 """Images no larger than this have nothing to gain from a pretrained encoder."""
 _VIEWS_PER_CPU = 5000
 """With more views than this for each core, CPUs encode at 128 px, which is three times as quick."""
-_PIXELS_PER_CPU = 4000 * 112**2
+_PIXELS_PER_CPU = 4000 * 224**2
 """The most pixels that the strong encoder is given for each core: a few minutes' work."""
+_GRID_BYTES, _PATCH_BYTES = 10**10, 3072
+"""The most cache that a focus may take, and what a patch of the strong encoder takes."""
+_FEATURE_SETTINGS = frozenset(
+    {"encoder", "size", "zoom", "mirror", "silhouette", "depths", "pooling", "focus_grid"}
+)
 _SUBJECT_EPOCHS = 800_000
 """Heads train for fewer epochs on large data, so that they see about this many subjects."""
 _FINETUNES_FROM = 1000
@@ -68,6 +73,8 @@ def defaults_for(
     chooses_features = not (tiny or spec.space.keys() & {"encoder", "size", "finetune"})
     if chooses_features:
         space |= _features(views, dataset.preparation.cut, cpus, gpus > 0)
+    if not spec.space.keys() & {"finetune", "standardise"}:
+        space |= _pooling(spec, space, dataset)
     count = spec.finalists
     if count is None:
         worthwhile = len(dataset) >= _FINETUNES_FROM and (gpus or spec.hours)
@@ -101,7 +108,8 @@ def _finalist_count(gpus: int, folds: int) -> int:
 def _heads(spec: Spec, several_views: bool, tiny: bool, subjects: int) -> dict[str, Any]:
     epochs = int(np.clip(_SUBJECT_EPOCHS / subjects, 8, 40))
     return {
-        "model": ["mvcbm", "coop"],
+        # The closed form has none of the heads' settings, so it would ignore any that are given.
+        "model": ["ridge"] * (spec.space.keys() <= _FEATURE_SETTINGS) + ["mvcbm", "coop"],
         "training": ["sequential", "joint"],
         # An LSTM as wide as a pretrained encoder costs ten times all the other heads.
         "fusion": ["mean", "lstm" if tiny else "attention"] if several_views else "mean",
@@ -116,6 +124,7 @@ def _heads(spec: Spec, several_views: bool, tiny: bool, subjects: int) -> dict[s
         "concept_lr": {"log": [3e-4, 1e-2]},
         "concept_epochs": [epochs // 4, epochs // 2],
         "bottleneck": "probabilities",
+        "random_interventions": 0.5,
         "target_layers": ["none", "32"],
         "lr": {"log": [3e-4, 1e-2]},
         "epochs": {"range": [epochs // 8, epochs]},
@@ -124,9 +133,27 @@ def _heads(spec: Spec, several_views: bool, tiny: bool, subjects: int) -> dict[s
 
 def _features(views: int, masks: bool, cpus: int, gpus: bool) -> dict[str, Any]:
     """The best features that the hardware gives in a few minutes."""
-    common = {"zoom": _ZOOMS, "silhouette": masks}
-    for size, mirror in ((224, True), (168, True), (112, True), (112, False)):
-        pixels = views * len(_ZOOMS) * (1 + masks) * (1 + mirror) * size**2
-        if gpus or pixels <= _PIXELS_PER_CPU * cpus:
-            return common | {"encoder": _STRONG, "size": size, "mirror": mirror}
-    return common | {"encoder": _QUICK, "size": 96}
+    for size in (224, 168, 112):
+        if gpus or views * (1 + masks) * size**2 <= _PIXELS_PER_CPU * cpus:
+            return {"encoder": _STRONG, "size": size, "mirror": gpus, "silhouette": masks}
+    return {"encoder": _QUICK, "size": 96, "silhouette": masks}
+
+
+def _pooling(spec: Spec, defaults: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """The readings of one pass through a timm encoder, with the likeliest to win first."""
+    space = Space(spec.space, defaults, len(dataset.schema.classes))
+    if any(name in (TINY, RADIOMICS) or is_import_path(name) for name in space.listed("encoder")):
+        return {}
+    poolings = ["centre", "even", "own"]
+    if space.listed("silhouette") == (True,):
+        poolings = ["mask", "centre"]
+    elif dataset.has_masks and not dataset.preparation.cut:
+        poolings = ["focus", "centre"]
+    chosen = space.listed("pooling") if "pooling" in spec.space else poolings
+    side = math.isqrt(_GRID_BYTES // (_PATCH_BYTES * int(dataset.offsets[-1])))
+    return {
+        "depths": 4,
+        "pooling": poolings,
+        "focus_grid": int(np.clip(side, 4, 16)) * ("focus" in chosen),
+        "projection": 64 if len(dataset) < 1000 else 128,
+    }

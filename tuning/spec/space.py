@@ -1,6 +1,7 @@
 """The search space: what each setting may be, given the settings chosen before it."""
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +105,21 @@ class Space:
         dimension = self.dimensions.get(name) or Choice((paper_value(name, {}, self.classes),))
         assert isinstance(dimension, Choice)
         return tuple(sorted(dimension.values))
+
+    @property
+    def begins_with_ridge(self) -> bool:
+        """Whether the default models include `ridge`, whose points go first and are not sampled."""
+        return "model" not in self.given and "ridge" in self.listed("model")
+
+    def split(self) -> tuple["Space | None", "Space"]:
+        """The part that goes first, if there is one, and the part that is sampled."""
+        if not self.begins_with_ridge:
+            return None, self
+        models, first, rest = self.dimensions["model"].written(), copy(self), copy(self)
+        first.dimensions = self.dimensions | {"model": Choice(("ridge",))}
+        others = Choice(tuple(model for model in models if model != "ridge"))
+        rest.dimensions = self.dimensions | {"model": others}
+        return first, rest
 
     def is_models_own(self, name: str, earlier: Settings) -> bool:
         """Whether a setting's values come from the chosen model's `ModelKind.search`."""

@@ -84,11 +84,11 @@ def read_predictions(run: Run, leader: TrialResult, redo: bool = False) -> list[
 
 
 def keep_threshold(leaderboard: Leaderboard) -> float:
-    """The objective that a configuration must reach for its weights to be worth storing."""
+    """The merit that a configuration must reach for its weights to be worth storing."""
     keepers = _keepers(leaderboard)
     if len(keepers) < LEADERS or all(result.may_go_on for result in keepers):
         return float("-inf")
-    return keepers[-1].objective
+    return keepers[-1].merit
 
 
 def tidy(leaderboard: Leaderboard) -> None:

@@ -1,7 +1,7 @@
 """Each configuration's status and scores, derived from the ledger's entries alone."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +11,7 @@ import numpy as np
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.scoring import gap_penalty
 from cbmtune.cbm.registry import Value
 from cbmtune.tuning.state.ledger import Fit, Ledger, Proposal, Role
 from cbmtune.tuning.state.pooled_scores import with_pooled_concepts
@@ -20,6 +21,12 @@ Status = Literal["complete", "running", "pruned", "failed"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 LEADERS = 3
 """How many of the best configurations keep their fold weights and whole predictions."""
+
+
+def merit(fits: Sequence[Fit], epoch: int) -> float:
+    """What ranks a configuration and picks its epoch: the fold mean objective, less any penalty."""
+    objective = np.mean([fit.objective[fit.epochs.index(epoch)] for fit in fits])
+    return float(objective - gap_penalty(np.mean([fit.gap(epoch) for fit in fits])))
 
 
 @dataclass(frozen=True)
@@ -96,11 +103,20 @@ class TrialResult:
     @cached_property
     def epoch(self) -> int:
         """The epoch count with the best fold mean, the same for all folds."""
-        return max(self.candidates, key=lambda epoch: float(self.objectives(epoch).mean()))
+        return max(self.candidates, key=lambda epoch: merit(self.fits, epoch))
 
     @cached_property
     def objective(self) -> float:
         return float(self.objectives(self.epoch).mean())
+
+    @cached_property
+    def merit(self) -> float:
+        return merit(self.fits, self.epoch)
+
+    @property
+    def fails_corrections(self) -> bool:
+        """Whether its answers with every concept set are too poor for it to win."""
+        return self.merit < self.objective - 1
 
     def objectives(self, epoch: int) -> Array:
         """The objective of each finished fold at this epoch."""
@@ -251,4 +267,4 @@ def _earlier_role(run: Run, config: Config, first_of_variant: bool) -> Role:
 
 
 def _rank(result: TrialResult) -> tuple[float, int]:
-    return -result.objective if result.status == "complete" else 0, result.proposal.number
+    return -result.merit if result.status == "complete" else 0, result.proposal.number

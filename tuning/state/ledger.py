@@ -20,6 +20,7 @@ from pydantic import BaseModel, ConfigDict
 
 from cbmtune.cbm.config import Config, Stage, digest
 from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.evaluation.scoring import CORRECTION_GAP
 from cbmtune.cbm.evaluation.sparse_concepts import Sketch
 from cbmtune.cluster.errors import StorageError
 from cbmtune.cluster.storage.uris import Store
@@ -37,7 +38,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
-Role = Literal["sampled", "paper", "named", "inherited", "finalist", "reference"]
+Role = Literal["sampled", "paper", "closed-form", "named", "inherited", "finalist", "reference"]
 
 
 class Proposal(Record):
@@ -76,7 +77,8 @@ class Fit(Record):
     """One stage of one configuration on one fold. Scores have an item for each of `epochs`.
 
     Its arrays, for each of those epochs E, are `metric.E` and `objective.E` (each validation
-    subject's influence on the score), `by_class.E` (the metric of each of several classes), and
+    subject's influence on the score), likewise `leakage.E` and `correction_gap.E` where the run
+    checks corrections, `by_class.E` (the metric of each of several classes), and
     `classes.E` and `concepts.E` (its predictions) unless they are wide.
     A concept stage has no arrays: its result is its weights.
     """
@@ -94,6 +96,11 @@ class Fit(Record):
     losses: tuple[float, ...] = ()
     """The training loss of every epoch that was run."""
     seconds: float = 0.0
+
+    def gap(self, epoch: int) -> float:
+        """Its `correction_gap`, which is 0 where that is not measured."""
+        gaps = self.scores.get(CORRECTION_GAP)
+        return gaps[self.epochs.index(epoch)] if gaps else 0.0
 
     @property
     def unfinished(self) -> bool:

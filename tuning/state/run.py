@@ -105,6 +105,14 @@ class Run(BaseModel):
     def scoring(self) -> Scoring:
         return Scoring.of(self.spec)
 
+    @property
+    def checks_corrections(self) -> bool:
+        """Whether its winner must answer well from corrected concepts.
+
+        That is so if it began with the closed-form model, which always does.
+        """
+        return self.space(0, "").begins_with_ridge
+
     def changed(self, **fields: Any) -> "Run":
         """Unlike `model_copy`, this keeps nothing that was computed from the old fields."""
         return Run(**{name: getattr(self, name) for name in Run.model_fields} | fields)

@@ -15,6 +15,7 @@ import numpy as np
 from scipy.special import digamma
 
 from cbmtune.cbm.evaluation.metrics import METRICS, Array, Metric
+from cbmtune.cbm.evaluation.scoring import gap_penalty
 from cbmtune.tuning.stats.design import Design, membership
 from cbmtune.tuning.stats.intervals import Estimate, interval
 
@@ -39,6 +40,9 @@ class FoldScores(NamedTuple):
     metric_influence: Array
     by_class: Array
     """[A, C] the metric in each column of the `Design`."""
+    gap: Array | None = None
+    gap_influence: Array | None = None
+    """The `correction_gap`, in a run whose winner must keep it small."""
 
 
 def _resample(groups: Array, seed: int) -> tuple[Array, Array]:
@@ -73,12 +77,17 @@ def corrected_rounds(
     left_out = (counts == 0) / np.float32((counts == 0).mean())
     scale = 1 / np.sqrt(np.float32(1 - design.leverage))
     inside, outside = ((weights - weights.mean(0)) * scale for weights in (counts, left_out))
-    drawn, undrawn, by_class = [], [], []
+    drawn, undrawn, by_class, gaps = [], [], [], []
     blocks = [membership(block_of[subjects], counts.shape[1]) for subjects in design.folds]
     for own, scores in zip(blocks, folds, strict=True):  # One fold is in memory at a time.
         drawn.append(scores.objective + inside @ (own @ scores.objective_influence.T))
         undrawn.append(scores.metric + outside @ (own @ scores.metric_influence.T))
         by_class.append(scores.by_class)
+        if scores.gap is not None and scores.gap_influence is not None:
+            gaps.append(scores.gap + inside @ (own @ scores.gap_influence.T))
+    if gaps:
+        penalty = gap_penalty(np.nanmean(gaps, 0))
+        drawn = [own - penalty for own in drawn]
     for fold, luck in enumerate(_fold_luck(np.array(by_class)) * design.weights):
         shares = blocks[fold] @ design.shares(fold).T
         drawn[fold] += metric.sign * (inside @ shares) @ luck.T

@@ -19,6 +19,7 @@ from cbmtune.tuning.search.pruners import Curve
 from cbmtune.tuning.search.rescoring import scored
 from cbmtune.tuning.search.tasks import FitTask
 from cbmtune.tuning.state import artifacts
+from cbmtune.tuning.state.leaderboard import merit
 from cbmtune.tuning.state.ledger import Fit, Ledger, at_once, pack
 from cbmtune.tuning.state.pooled_scores import with_pooled_concepts
 from cbmtune.tuning.worker.background_writer import BackgroundWriter, snapshot
@@ -92,7 +93,8 @@ class FitLoop:
             if all(each.request.config_id != other.request.config_id for other in ended):
                 folds[each.request.config_id].append(each)
         whole = (id_ for id_, own in folds.items() if len(own) == task.run.folds)
-        curves = {} if task.stage == "concepts" else {id_: self._curve(folds[id_]) for id_ in whole}
+        pooled = {} if task.stage == "concepts" else {i: self._pooled(folds[i]) for i in whole}
+        curves = {id_: _objectives(fits) for id_, fits in pooled.items()}
         for id_ in task.rungs.losers(epoch, curves, task.epochs):
             for each in folds.pop(id_):
                 each.update(status="pruned")
@@ -101,7 +103,7 @@ class FitLoop:
         if out_of_time:  # After resuming, this epoch no longer counts, and an earlier one may win.
             self._write_files(self.running)
         for id_, own in folds.items() if listed else ():
-            self._store_weights(epoch, own, curves.get(id_))
+            self._store_weights(epoch, own, pooled.get(id_, ()))
         going_on = [i for i, each in enumerate(self.running) if each.request.config_id in folds]
         if epoch == task.epochs[-1]:
             ended, going_on = ended + [self.running[member] for member in going_on], []
@@ -126,7 +128,7 @@ class FitLoop:
                     )
         else:
             folds = [each.fit.fold for each in self.running]
-            validations = validate(self.stack, folds, self.scorer, self.task.run.spec)
+            validations = validate(self.stack, folds, self.scorer, self.task.run)
             finite = list(map(bool, validations))
             for each, validation in zip(self.running, validations, strict=True):
                 if validation:
@@ -149,15 +151,15 @@ class FitLoop:
         else:
             running.arrays |= predictions
 
-    def _store_weights(self, epoch: int, folds: Sequence[RunningFit], curve: Curve | None) -> None:
+    def _store_weights(self, epoch: int, folds: Sequence[RunningFit], whole: Sequence[Fit]) -> None:
         """Store one configuration's weights, unless it is known that they will not be needed.
 
-        That can be known only from a `curve`, which it has if all its folds are in this stack.
+        That can be known only from its `whole` scores, if all its folds are in this stack.
         """
         task = self.task
         if not (task.stage == "concepts" or folds[0].request.config.kind.competes):
             return
-        if curve:
+        if curve := {at: merit(whole, at) for fit in whole[:1] for at in fit.epochs}:
             earlier = (mean for at, mean in curve.items() if at < epoch and at in task.epochs)
             if curve[epoch] < task.keep_threshold or any(curve[epoch] <= mean for mean in earlier):
                 return
@@ -205,8 +207,11 @@ class FitLoop:
             self._enter(stopped)
         return now <= self.deadline
 
-    def _curve(self, folds: Sequence[RunningFit]) -> Curve:
+    def _pooled(self, folds: Sequence[RunningFit]) -> tuple[Fit, ...]:
         in_order = sorted((each.fit for each in folds), key=lambda fit: fit.fold)
-        fits = with_pooled_concepts(in_order, self.task.run.spec.concept_weight)
-        by_epoch = zip(*(fit.objective for fit in fits), strict=True)
-        return {e: float(np.mean(v)) for e, v in zip(fits[0].epochs, by_epoch, strict=True)}
+        return with_pooled_concepts(in_order, self.task.run.spec.concept_weight)
+
+
+def _objectives(fits: Sequence[Fit]) -> Curve:
+    by_epoch = zip(*(fit.objective for fit in fits), strict=True)
+    return {e: float(np.mean(v)) for e, v in zip(fits[0].epochs, by_epoch, strict=True)}
