@@ -107,7 +107,9 @@ def main(path: Path) -> None:
             run_config=tune.RunConfig(storage_path=storage, verbose=0),
         ).fit()
         assert not results.errors, results.errors
-        path.with_name("baseline.txt").write_text(str(results.get_best_result().metrics["auroc"]))
+        best = results.get_best_result()
+        found = {"auroc": best.metrics["auroc"], "config": best.config}
+        path.with_name("baseline.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from typing import Any
 from workloads import WORKLOADS, recipe
 
 from cbmtune.cbm.encoders.pretrained import find_pretrained
-from cbmtune.datasets.dataset import open_dataset
+from cbmtune.datasets.dataset import Dataset, open_dataset
 from cbmtune.datasets.importing.recipe import make_recipe
 from cbmtune.datasets.importing.subjects import build_cohort
 from cbmtune.datasets.spreadsheet.tables import read_table
@@ -57,21 +57,28 @@ def product(spec: dict[str, Any], data: dict[str, Any], folder: Path) -> tuple[f
     return seconds, summary["raw"]
 
 
-def baseline(spec: dict[str, Any], data: dict[str, Any], folder: Path) -> tuple[float, float]:
-    """On the subjects and folds of the product's run in `folder`."""
+def job_of(data: dict[str, Any], dataset: Dataset, validation: list[list[int]]) -> dict[str, Any]:
+    """What a baseline is handed: the files, labels, concepts and folds of an imported data set."""
     how = make_recipe(data, {}, "recipe")
     cohort = build_cohort(read_table(how.table, how.wanted), how)
     files = {s.id: [str(source.image.path) for source in s.sources] for s in cohort.subjects}
-    dataset = open_dataset(str(folder / "data"))
     job = {name: getattr(dataset, name).tolist() for name in ("labels", "concepts", "offsets")}
     job["files"] = [file for subject in dataset.ids for file in files[subject]]
-    folds = json.loads((folder / "run/folds.json").read_text())["validation"]
-    fold_of = {subject: fold for fold, subjects in enumerate(folds) for subject in subjects}
-    job["folds"] = [fold_of[subject] for subject in range(len(dataset))]
+    fold_of = {subject: fold for fold, subjects in enumerate(validation) for subject in subjects}
+    job["folds"] = [fold_of.get(subject, -1) for subject in range(len(dataset))]
     assert len(job["files"]) == job["offsets"][-1]
-    (folder / "job.json").write_text(json.dumps(job | {"spec": spec, "crop": how.crop}))
+    return job | {"crop": how.crop}
+
+
+def baseline(
+    spec: dict[str, Any], data: dict[str, Any], folder: Path
+) -> tuple[float, dict[str, Any]]:
+    """Its time, and its best `config` and `auroc`, on the folds of the run in `folder`."""
+    folds = json.loads((folder / "run/folds.json").read_text())["validation"]
+    job = job_of(data, open_dataset(str(folder / "data")), folds)
+    (folder / "job.json").write_text(json.dumps(job | {"spec": spec}))
     seconds = timed(folder, [sys.executable, HERE / "baseline.py", "job.json"])
-    return seconds, float((folder / "baseline.txt").read_text())
+    return seconds, json.loads((folder / "baseline.json").read_text())
 
 
 def compare(name: str, spec: dict[str, Any], data: dict[str, Any]) -> Iterator[str]:
@@ -83,7 +90,7 @@ def compare(name: str, spec: dict[str, Any], data: dict[str, Any]) -> Iterator[s
         theirs, their_best = baseline(spec, data, Path(scratch, "whole"))
     for label, (seconds, best) in ours.items():
         times = f"{theirs:.0f} s | {seconds:.0f} s | {theirs / seconds:.1f}×"
-        yield f"| {label} | {times} | {their_best:.3f} | {best:.3f} |"
+        yield f"| {label} | {times} | {their_best['auroc']:.3f} | {best:.3f} |"
 
 
 def main() -> None:

@@ -37,19 +37,34 @@ DATA: dict[str, dict[str, Any]] = {
         ],
     },
 }
+_MASKS = {"mask": "BrEaST-Lesions_USG-images_and_masks/{Mask_tumor_filename}"}
+DATA["breast-taught"] = DATA["breast"] | _MASKS | {"cut": False}
+DATA["breast-cut"] = DATA["breast"] | _MASKS
+DATA["wbcatt"] = DATA["cells"] | {
+    "table": {name: f"wbcatt/pbc_attr_v1_{name}.csv" for name in ("train", "val")}
+}
 
 
 def recipe(data: str) -> dict[str, Any]:
     folder = os.environ.get("CBM_TUNE_DATA") or sys.exit("Set CBM_TUNE_DATA to the data's folder.")
-    return DATA[data] | {"table": str(Path(folder, DATA[data]["table"]).resolve())}
+    table, root = DATA[data]["table"], Path(folder).resolve()
+    if isinstance(table, dict):
+        return DATA[data] | {"table": {split: str(root / own) for split, own in table.items()}}
+    return DATA[data] | {"table": str(root / table)}
 
 
 def _search(data: str, sampler: str, trials: int | None = None, **space: Any) -> dict[str, Any]:
     shared = {"encoder": "resnet18.tv_in1k", "fusion": "mean", "concept_layers": "256-64"}
     shared |= {"target_layers": "16", "bottleneck": "probabilities"}
+    shared |= {"random_interventions": 0}
     return {
         **{"data": data, "sampler": sampler, "trials": trials, "folds": 5},
-        **{"concept_weight": 0, "prune": False, "references": False, "space": shared | space},
+        **{
+            "concept_weight": 0,
+            "prune": False,
+            "references": False,
+            "space": shared | space,
+        },
     }
 
 

@@ -44,28 +44,31 @@ def announce(search: Search, dataset: Dataset, hardware: Hardware) -> None:
 def watch(search: Search, publisher: Publisher, held: Lease) -> None:
     from cbmtune.tuning.execution.runner import run_trials
 
-    shown = due = float("-inf")
+    shown = due = free = float("-inf")
+    leader: list[str] = []
     board = _Board(search)
     publishing: Future[None] | None = None
 
     def publish(snapshot: Publisher, planned: int) -> None:
-        nonlocal due
+        nonlocal due, free
         began = time.monotonic()
         snapshot.publish("running", planned)
         board.show(snapshot.leaderboard.count("complete"))
         # It shares a core with the handing out of tasks, so a slow one waits longer for the next.
-        due = began + max(_PUBLISH_EVERY, (time.monotonic() - began) / _PUBLISH_SHARE)
+        free = began + (time.monotonic() - began) / _PUBLISH_SHARE
+        due = max(free, began + _PUBLISH_EVERY)
 
     def tick() -> None:
-        nonlocal shown, publishing
+        nonlocal shown, publishing, leader
         if (now := time.monotonic()) > shown + 0.5:
             shown = now
             held.check()
             _show(search, update)
         if publishing and publishing.done():
             publishing = publishing.result()  # None, or it raises the thread's error.
-        if not publishing and now > due:
-            snapshot = copy(publisher)
+        leading = [result.proposal.id for result in search.leaderboard.leaders[:1]]
+        if not publishing and now > (due if leading == leader else free):
+            snapshot, leader = copy(publisher), leading
             snapshot.leaderboard = search.leaderboard.snapshot()
             publishing = thread.submit(publish, snapshot, search.planned)
 
