@@ -3,6 +3,7 @@
 import shlex
 
 from cbmtune.cbm.config import SETTINGS, VARIANT
+from cbmtune.cbm.evaluation.scoring import CORRECTION_GAP, MOST_GAP
 from cbmtune.datasets.words import printable
 from cbmtune.tuning.outputs.text import counted, score_text, some_names, text_table
 from cbmtune.tuning.state.summary import Comparison, Results, Summary
@@ -43,6 +44,7 @@ def describe_run(results: Results, top: int = 10) -> str:
             f"The {'leader' if summary.state == 'running' else 'winner'} is {name}. "
             f"Its fold mean {metric}, {summary.raw:.3f}, is flattered by selection."
         )
+        lines += _correction_notes(complete)
         if summary.tied:
             others = counted(len(summary.tied), "other configuration")
             lines.append(f"The data cannot tell it from {others}.")
@@ -98,6 +100,17 @@ def concept_notes(summary: Summary) -> list[str]:
             f"winner is chosen without them: {some_names(names)}."
         )
     return [printable(note) for note in notes]
+
+
+def _correction_notes(complete: list[dict[str, str]]) -> list[str]:
+    """Why the ranks do not follow the objective, where they do not."""
+    poor = [row for row in complete if float(row.get(CORRECTION_GAP) or 0) > MOST_GAP]
+    if complete[0] in poor:
+        return ["With every concept corrected, it answers worse than the true concepts allow."]
+    if over := sum(float(row["objective"]) > float(complete[0]["objective"]) for row in poor):
+        passed = counted(over, "configuration")
+        return [f"It ranks above {passed} with a higher objective but poor corrected answers."]
+    return []
 
 
 def _estimate(value: float, interval: tuple[float, float]) -> str:
@@ -163,12 +176,13 @@ def _leaderboard(everyone: list[dict[str, str]], rows: list[dict[str, str]], met
             *(row["rank"] or "ref", row["id"], row["variant"], score_text(row["objective"])),
             _spread(row, metric),
             score_text(row["concept_auroc"]),
+            score_text(row.get("leakage", "")),
             *(_setting(row[name]) for name in names),
         ]
         for row in rows
     ]
     return text_table(
-        [["", "id", "variant", "objective", metric + spread, "concepts", *names], *body]
+        [["", "id", "variant", "objective", metric + spread, "concepts", "leakage", *names], *body]
     )
 
 

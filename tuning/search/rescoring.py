@@ -9,19 +9,20 @@ from functools import cache
 
 import numpy as np
 
+from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.metrics import Array, Measured
 from cbmtune.cbm.evaluation.scoring import (
     CONCEPT_AUROC,
     CORRECTION_GAP,
     INTERVENTION_AREA,
     LEAKAGE,
+    MARGIN,
     Prediction,
     Scorer,
     objective,
 )
 from cbmtune.tuning.outputs.progress import say
 from cbmtune.tuning.outputs.text import counted
-from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state import artifacts
 from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Fit, Ledger
@@ -31,14 +32,28 @@ _OF_WEIGHTS = (LEAKAGE, CORRECTION_GAP)
 """Scores that predictions alone do not give, and that no change of the metric alters."""
 
 
-def scored(measured: dict[str, Measured], spec: Spec, epoch: int) -> tuple[float, dict[str, Array]]:
+def scored(
+    measured: dict[str, Measured], run: Run, config: Config, epoch: int
+) -> tuple[float, dict[str, Array]]:
     """A fit's objective at an epoch, and the arrays from which the corrected score is made."""
+    spec = run.spec
     goal, metric = objective(measured, spec.metric, spec.concept_weight), measured[spec.metric]
+    value = float(goal.value)
+    if CORRECTION_GAP in measured and not _is_incumbent(config, run):
+        error = float(np.linalg.norm(goal.influence)) * (spec.repeats / run.folds) ** 0.5
+        value -= MARGIN * error
     arrays = {"metric": metric.influence, "objective": goal.influence}
     arrays |= {"by_class": metric.by_class} if metric.by_class.size > 2 else {}
     if CORRECTION_GAP in measured:
         arrays |= {name: measured[name].influence for name in _OF_WEIGHTS}
-    return float(goal.value), {f"{n}.{epoch}": a.astype(np.float32) for n, a in arrays.items()}
+    return value, {f"{n}.{epoch}": a.astype(np.float32) for n, a in arrays.items()}
+
+
+def _is_incumbent(config: Config, run: Run) -> bool:
+    """Whether it is the closed form on the first pooling, which any rival must beat clearly."""
+    pooling = run.space(0, "").dimensions.get("pooling")
+    usual = not config.pools_patches or not pooling or config.pooling == pooling.nearest("")
+    return config.model == "ridge" and usual
 
 
 def rescore(leaderboard: Leaderboard) -> None:
@@ -93,7 +108,7 @@ def _rescored(
         measured = scorer().measure(fit.fold, prediction, result.config.kind.competes, wanted)
         for name in _OF_WEIGHTS if CORRECTION_GAP in fit.scores else ():
             measured[name] = Measured(np.array(fit.scores[name][at]), arrays[f"{name}.{epoch}"])
-        value, own = scored(measured, run.spec, epoch)
+        value, own = scored(measured, run, result.config, epoch)
         objectives.append(value)
         arrays |= own
     kept = fit.scores if run.scoring.intervenes else {*measured, LEAKAGE}

@@ -124,7 +124,7 @@ def _heads(spec: Spec, several_views: bool, tiny: bool, subjects: int) -> dict[s
         "concept_lr": {"log": [3e-4, 1e-2]},
         "concept_epochs": [epochs // 4, epochs // 2],
         "bottleneck": "probabilities",
-        "random_interventions": 0.5,
+        "random_interventions": 0.25,
         "target_layers": ["none", "32"],
         "lr": {"log": [3e-4, 1e-2]},
         "epochs": {"range": [epochs // 8, epochs]},
@@ -135,7 +135,7 @@ def _features(views: int, masks: bool, cpus: int, gpus: bool) -> dict[str, Any]:
     """The best features that the hardware gives in a few minutes."""
     for size in (224, 168, 112):
         if gpus or views * (1 + masks) * size**2 <= _PIXELS_PER_CPU * cpus:
-            return {"encoder": _STRONG, "size": size, "mirror": gpus, "silhouette": masks}
+            return {"encoder": _STRONG, "size": size, "silhouette": masks}
     return {"encoder": _QUICK, "size": 96, "silhouette": masks}
 
 
@@ -156,4 +156,5 @@ def _pooling(spec: Spec, defaults: dict[str, Any], dataset: Dataset) -> dict[str
         "pooling": poolings,
         "focus_grid": int(np.clip(side, 4, 16)) * ("focus" in chosen),
         "projection": 64 if len(dataset) < 1000 else 128,
+        "batch": max(32, defaults["batch"]),  # Heads on a projection take few steps to learn.
     }

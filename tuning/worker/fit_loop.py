@@ -84,7 +84,7 @@ class FitLoop:
         out_of_time = task.time_limited and now + seconds > self.deadline
         listed = out_of_time or epoch in task.epochs
         ended = [each for each in self.running if not math.isfinite(each.fit.losses[-1])]
-        if listed or epoch in task.rungs.earlier:
+        if scores := listed or epoch in task.rungs.earlier:
             ended = list(dict.fromkeys(ended + self._score(epoch)))
         for each in ended:
             each.update(status="diverged", cause=f"diverged in epoch {epoch}. Lower the rate")
@@ -93,7 +93,8 @@ class FitLoop:
             if all(each.request.config_id != other.request.config_id for other in ended):
                 folds[each.request.config_id].append(each)
         whole = (id_ for id_, own in folds.items() if len(own) == task.run.folds)
-        pooled = {} if task.stage == "concepts" else {i: self._pooled(folds[i]) for i in whole}
+        ranked = scores and task.stage != "concepts"
+        pooled = {id_: self._pooled(folds[id_]) for id_ in whole} if ranked else {}
         curves = {id_: _objectives(fits) for id_, fits in pooled.items()}
         for id_ in task.rungs.losers(epoch, curves, task.epochs):
             for each in folds.pop(id_):
@@ -136,8 +137,8 @@ class FitLoop:
         return [each for each, sound in zip(self.running, finite, strict=True) if not sound]
 
     def _record(self, running: RunningFit, validation: Validation, epoch: int) -> None:
-        spec, measured, fit = self.task.run.spec, validation.measured, running.fit
-        goal, arrays = scored(measured, spec, epoch)
+        measured, fit = validation.measured, running.fit
+        goal, arrays = scored(measured, self.task.run, running.request.config, epoch)
         running.update(
             epochs=(*fit.epochs, epoch),
             objective=(*fit.objective, goal),

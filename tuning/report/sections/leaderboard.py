@@ -5,7 +5,7 @@ from itertools import combinations
 
 from cbmtune.cbm.config import VARIANT
 from cbmtune.cbm.evaluation.calibration import OF_LABELS
-from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC
+from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, LEAKAGE
 from cbmtune.tuning.report import plots
 from cbmtune.tuning.report.blocks import (
     Block,
@@ -18,7 +18,7 @@ from cbmtune.tuning.report.blocks import (
     score,
     spread,
 )
-from cbmtune.tuning.report.sections.history import objective_text, tip
+from cbmtune.tuning.report.sections.history import objective_text, rule_text, tip
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import listing, metric_name
 from cbmtune.tuning.state.leaderboard import TrialResult
@@ -51,8 +51,11 @@ def _leaderboard(source: Source) -> Iterator[Block]:
             note = result.status + f", {done}/{folds} folds" * (done < folds)
         elif not result.ranks or result is source.winner:
             note = "winner" if result.ranks else "reference"
+        elif result.fails_corrections:
+            note = "poor when corrected"
         row: dict[str, Cell] = {"rank": place if result.ranks else None}
         row |= {"model": result.name, **score_cells(result, (summary.metric, CONCEPT_AUROC))}
+        row |= score_cells(result, (LEAKAGE,))
         row |= {"objective": score(result.objective), "note": note, "id": id_}
         row["epochs"] = None if result.config.kind.solver else result.epoch
         own = result.config.settings()
@@ -64,6 +67,8 @@ def _leaderboard(source: Source) -> Iterator[Block]:
         f"Configurations are ranked by the objective: {objective_text(source)}. These are the "
         "scores that the search chose by, so the best of them are flattered by selection."
     )
+    if source.run.checks_corrections:
+        yield Text(rule_text(), style="note")
     caption = f"{cells_mean(source)} A pruned configuration shows its score where it was stopped."
     caption += " “Tied” means that a paired test cannot tell it from the winner." * bool(
         summary.tied

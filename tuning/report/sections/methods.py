@@ -8,7 +8,7 @@ import numpy as np
 from cbmtune.cbm.registry import Settings
 from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report.blocks import Block, Cell, Section, Table, Text
-from cbmtune.tuning.report.sections.history import objective_text
+from cbmtune.tuning.report.sections.history import objective_text, rule_text
 from cbmtune.tuning.report.source import Source
 from cbmtune.tuning.report.words import listing, metric_name, value_text
 from cbmtune.tuning.spec.space import Choice, Dimension
@@ -24,6 +24,7 @@ _SAMPLERS = {
 _MODELS = {
     "mvcbm": "the multiview CBM (Klimiene et al., 2022)",
     "coop": "coop-CBM (Sheth and Ebrahimi Kahou, 2023)",
+    "ridge": "a CBM with ridge regression to the concepts and logistic regression to the label",
     "cbm": "the plain CBM",
     "single-cbm": "a CBM of the first view",
     "cem": "the concept embedding model (Espinosa Zarlenga et al., 2022)",
@@ -119,9 +120,12 @@ def _search(source: Source) -> Iterator[str]:
         f"We tried {counted(len(source.ranked), 'configuration')} ({tally or 'none'}) with seed "
         f"{spec.seed}, maximising the fold mean of {objective_text(source)}."
     )
+    if source.run.checks_corrections:
+        yield rule_text()
     searches = source.run.searches.values()
     samplers = listing(dict.fromkeys(_SAMPLERS[each.spec.sampler] for each in searches))
     sources = {
+        "closed-form": "were solved in closed form",
         "named": "were set by hand",
         "inherited": "were among the best of an earlier search",
         "paper": "started from the published settings, which may lie outside the search's ranges",
