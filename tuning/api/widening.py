@@ -10,7 +10,7 @@ from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.api.origin import read_origin
 from cbmtune.tuning.api.preflight import check_search, guess_defaults
 from cbmtune.tuning.outputs.progress import say
-from cbmtune.tuning.spec.defaults import Defaults
+from cbmtune.tuning.spec.defaults import CORRECTABLE, Defaults
 from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state.leaderboard import Leaderboard, read_leaderboard
 from cbmtune.tuning.state.ledger import Ledger
@@ -118,7 +118,7 @@ def _defaults(stored: Run, number: int, spec: Spec, dataset: Dataset) -> Default
         return replace(own, **{name: getattr(after, name) for name in asked})
     kept = {n: v for n, v in then.defaults.items() if before.space.get(n) == after.space.get(n)}
     changed = {n: v for n, v in after.space.items() if before.space.get(n) != v}
-    return replace(after, space=kept | changed)
+    return replace(after, space=kept | changed | (CORRECTABLE if stored.checks_corrections else {}))
 
 
 def _shelve(stored: Run, run: Run) -> None:

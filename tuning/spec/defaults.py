@@ -33,6 +33,9 @@ _FINETUNES_FROM = 1000
 _BALANCED_METRICS = ("balanced_accuracy", "macro_f1")
 """Metrics of the predicted class that class weights can improve."""
 
+CORRECTABLE: dict[str, Value] = {"random_interventions": 0.25}
+"""What trained heads need in order to answer well from corrected concepts."""
+
 _REFERENCES: list[dict[str, Value]] = [
     {"model": "standard", "gamma": 0.0},
     {"model": "true-concepts", "target_layers": "none", "lr": 1e-2, "weight_decay": 0.0},
@@ -75,6 +78,8 @@ def defaults_for(
         space |= _features(views, dataset.preparation.cut, cpus, gpus > 0)
     if not spec.space.keys() & {"finetune", "standardise"}:
         space |= _pooling(spec, space, dataset)
+    if spec.space.keys() <= _FEATURE_SETTINGS:  # The closed form would ignore any other setting.
+        space |= CORRECTABLE | {"model": ["ridge", *space["model"]]}
     count = spec.finalists
     if count is None:
         worthwhile = len(dataset) >= _FINETUNES_FROM and (gpus or spec.hours)
@@ -108,8 +113,7 @@ def _finalist_count(gpus: int, folds: int) -> int:
 def _heads(spec: Spec, several_views: bool, tiny: bool, subjects: int) -> dict[str, Any]:
     epochs = int(np.clip(_SUBJECT_EPOCHS / subjects, 8, 40))
     return {
-        # The closed form has none of the heads' settings, so it would ignore any that are given.
-        "model": ["ridge"] * (spec.space.keys() <= _FEATURE_SETTINGS) + ["mvcbm", "coop"],
+        "model": ["mvcbm", "coop"],
         "training": ["sequential", "joint"],
         # An LSTM as wide as a pretrained encoder costs ten times all the other heads.
         "fusion": ["mean", "lstm" if tiny else "attention"] if several_views else "mean",
@@ -124,7 +128,6 @@ def _heads(spec: Spec, several_views: bool, tiny: bool, subjects: int) -> dict[s
         "concept_lr": {"log": [3e-4, 1e-2]},
         "concept_epochs": [epochs // 4, epochs // 2],
         "bottleneck": "probabilities",
-        "random_interventions": 0.25,
         "target_layers": ["none", "32"],
         "lr": {"log": [3e-4, 1e-2]},
         "epochs": {"range": [epochs // 8, epochs]},

@@ -88,8 +88,9 @@ def test_no_group_is_on_both_sides_and_the_test_split_is_not_read(local, make_da
 
 
 def test_each_variant_starts_from_its_paper_where_the_space_allows(local):
-    found = local({"concept_epochs": 2, "alpha": {"log": [0.5, 2]}}, trials=3)
-    rows = {row["variant"]: row for row in found.leaderboard}
+    found = local({"concept_epochs": 2, "alpha": {"log": [0.5, 2]}}, trials=6)
+    latest_first = sorted(found.leaderboard, key=lambda row: -int(row["number"]))
+    rows = {row["variant"]: row for row in latest_first}
     assert float(rows["mvcbm-joint-mean"]["alpha"]) == 1
     assert float(rows["mvcbm-sequential-mean"]["concept_lr"]) == 1e-4
     assert [float(rows["coop-mean"][name]) for name in ("beta", "gamma", "lambda")] == [

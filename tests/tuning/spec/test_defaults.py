@@ -31,11 +31,32 @@ def photographs(subjects):
 def test_features_cost_less_as_data_grows_unless_there_is_a_gpu():
     def features(subjects, gpus=False, **spec):
         space = defaults_for(Spec(**spec), photographs(subjects), 2, gpus, "float32").space
-        return space["encoder"][:3], space["size"], "zoom" in space
+        assert not space.keys() & {"zoom", "mirror"}  # Either would hide a finding, or its side.
+        return space["encoder"][:3], space["size"], "depths" in space
 
-    assert [features(n)[:2] for n in (200, 1000, 9000)] == [("vit", 224), ("vit", 112), ("res", 96)]
-    assert features(9000, gpus=True) == ("vit", 224, True)
+    sizes = [features(n)[:2] for n in (8000, 9000, 30_000, 200_000)]
+    assert sizes == [("vit", 224), ("vit", 168), ("vit", 112), ("res", 96)]
+    assert features(200_000, gpus=True) == ("vit", 224, True)
+    assert features(200, space={"encoder": "resnet50"}) == ("res", 224, True)
     assert features(200, space={"finetune": "all"}) == ("res", 224, False)
+
+
+@pytest.mark.parametrize(("subjects", "grid"), [(250, 16), (40_000, 9), (200_000, 4)])
+def test_masks_without_a_cut_teach_a_focus_whose_cache_stays_within_10_gb(subjects, grid):
+    masked = replace(photographs(subjects), has_masks=True)
+    space = defaults_for(Spec(), masked, 2, 1, "float32").space
+    assert (space["pooling"][0], space["focus_grid"], space["silhouette"]) == ("focus", grid, False)
+    assert subjects * grid**2 * 1536 * 2 <= 1e10
+
+
+def test_the_closed_form_goes_first_unless_it_would_ignore_what_the_user_set():
+    def begins(**space):
+        defaults = defaults_for(Spec(space=space), photographs(200), 2, 0, "float32")
+        return Space(space, defaults.space, 2).begins_with_ridge
+
+    assert begins()
+    assert begins(encoder="resnet50", pooling=["even", "own"])
+    assert not any((begins(model="coop"), begins(alpha=1), begins(finetune="all")))
 
 
 def test_finalists_need_enough_subjects_and_a_gpu_or_a_time_limit():
