@@ -14,7 +14,15 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic.fields import FieldInfo
 
 from cbmtune.cbm.plugins import is_import_path
-from cbmtune.cbm.registry import MODELS, ModelKind, Settings, Value, model_kind
+from cbmtune.cbm.registry import (
+    EMBEDDINGS,
+    MODELS,
+    NO_PIXELS,
+    ModelKind,
+    Settings,
+    Value,
+    model_kind,
+)
 from cbmtune.cbm.setting_scope import Scope
 from cbmtune.cluster.errors import nearest
 
@@ -56,6 +64,11 @@ def _pools(earlier: Settings) -> bool:
     return not _finetunes(earlier) and bool(earlier["depths"])
 
 
+def _averages_views(earlier: Settings) -> bool:
+    per_view = _finetunes(earlier) and earlier["encoders"] == "per-view"
+    return earlier["fusion"] == "mean" and not per_view
+
+
 def _is_joint(earlier: Settings) -> bool:
     return earlier["training"] == "joint"
 
@@ -83,12 +96,18 @@ class Config(BaseModel):
     fusion: Annotated[Literal["mean", "lstm", "attention", "first"], Scope("concepts")] = "mean"
     """How a subject's views are combined: `mean`, `lstm`, `attention`, or the `first` alone."""
     encoder: Annotated[str, Scope("concepts", "encoder", follows_search=True)] = "resnet18.tv_in1k"
-    """The image encoder: a timm name, a weights file, `tiny`, `radiomics`, or an import path."""
+    """The image encoder: a timm name, a weights file, `tiny`, `radiomics`, or an import path.
+    For precomputed embeddings it is `embeddings`."""
     finetune: Annotated[Literal["none", "last", "all"], Scope("concepts", "features")] = "none"
     """How much of the encoder is fine-tuned: `none`, its `last` block, or `all`."""
     encoders: Annotated[Literal["shared", "per-view"], _FINETUNING] = "shared"
     """Whether all views have one `shared` fine-tuned encoder, or each of the first eight has its
     own (`per-view`)."""
+    by_name: Annotated[bool, Scope("concepts", read_if=_averages_views, follows_search=True)] = (
+        False
+    )
+    """[Fuse named views by name](models.md#named-views): give the heads each name's own mean, side
+    by side. It needs the fusion `mean` and a shared encoder."""
     batchnorm: Annotated[Literal["train", "frozen"], replace(_FINETUNING, cache="encoder")] = (
         "train"
     )
@@ -222,6 +241,10 @@ class Config(BaseModel):
         return 2 if "side" in self.kind.reads and self.finetune != "none" else 1
 
     @property
+    def fuses_by_name(self) -> bool:
+        return self.by_name and _averages_views(vars(self))
+
+    @property
     def pools_patches(self) -> bool:
         return self.finetune == "none" and self.depths > 0
 
@@ -325,6 +348,7 @@ def _fixed(settings: Settings) -> Settings:
     """The settings that the model and its kind of training determine."""
     kind = model_kind(str(settings.get("model", "mvcbm")))
     implied: dict[str, Value] = {"silhouette": True} if settings.get("pooling") == "mask" else {}
+    implied |= NO_PIXELS if settings.get("encoder") == EMBEDDINGS else {}
     if "training" not in kind.reads:
         implied["training"] = "joint"
     elif settings.get("training") == "independent":  # Its target head learns from zeros and ones.

@@ -1,6 +1,6 @@
 """Fusions: a subject's view vectors [M, B, T, D] become one vector [M, B, D].
 
-`present` [M, B, T] marks the real views, which come first.
+`present` [M, B, T] marks the real views, which come first. For `ByName` it holds their names.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from cbmtune.cbm.layers import Linear, Seed
+
+_MOMENTUM = 0.1
 
 
 class Mean(nn.Module):
@@ -49,6 +51,31 @@ class Attention(nn.Module):
         scores = self.score(self.hidden(views.flatten(1, 2)).tanh()).view_as(present)
         weights: Tensor = scores.masked_fill(~present, -torch.inf).softmax(-1)
         return (views * weights[..., None]).sum(2)
+
+
+class ByName(nn.Module):
+    """The mean of each of N names' views, side by side: [M, B, N × D].
+
+    Each is centred on that name's usual vector in training, so a missing one can count as 0.
+    `present` is a view's place among the names, counted from 1, and 0 where there is no view.
+    """
+
+    usual: Tensor
+
+    def __init__(self, members: int, names: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("usual", torch.zeros(members, 1, names, width))
+
+    def forward(self, views: Tensor, present: Tensor) -> Tensor:
+        names = torch.arange(1, self.usual.shape[2] + 1, device=views.device)
+        chosen = (present[:, :, None] == names[:, None]).to(views.dtype)
+        counts = chosen.sum(-1, keepdim=True)
+        means, found = chosen @ views / counts.clamp(min=1), counts > 0
+        centred = (means - self.usual) * found
+        if self.training and views.requires_grad:  # A fine-tuned encoder's vectors keep moving.
+            subjects = found.sum(1, keepdim=True).clamp(min=1)
+            self.usual += _MOMENTUM * centred.detach().sum(1, keepdim=True) / subjects
+        return centred.flatten(2)
 
 
 FUSIONS: dict[str, Callable[[Sequence[Seed], int], nn.Module]] = {

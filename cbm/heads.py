@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cbmtune.cbm.config import Config, widths
 from cbmtune.cbm.encoders.patches import Layout
 from cbmtune.cbm.evaluation.scoring import continuous_columns
-from cbmtune.cbm.fusion import FUSIONS
+from cbmtune.cbm.fusion import FUSIONS, ByName
 from cbmtune.cbm.layers import Linear, Seed, perceptron
 from cbmtune.cbm.variables import VariableScaler
 from cbmtune.datasets.schema import Schema
@@ -71,9 +71,14 @@ class Lower(nn.Module):
 
     def __init__(self, plan: HeadSpec, name: str = "") -> None:
         super().__init__()
-        shared = (plan.width, *widths(plan.config.concept_layers))
+        names = len(plan.schema.views) if plan.config.fuses_by_name else 0
+        shared = (plan.width * max(names, 1), *widths(plan.config.concept_layers))
         self.width = shared[-1]
-        self.fusion = FUSIONS[plan.config.fusion](plan.seeds, plan.width)
+        self.fusion = (
+            ByName(len(plan.seeds), names, plan.width)
+            if names
+            else FUSIONS[plan.config.fusion](plan.seeds, plan.width)
+        )
         self.shared = perceptron(plan.seeds, f"{name}shared", shared)
 
     def forward(self, views: Tensor, present: Tensor, dropout: Tensor | None) -> Outputs:

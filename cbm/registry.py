@@ -56,6 +56,11 @@ _NO_SHARED: dict[str, Value] = _FROZEN | {"gamma": 0.0, "dropout": 0.0, "standar
 _NO_SHARED |= {"projection": 0}
 _PLAIN_VIEWS: dict[str, Value] = {"zoom": 1.0, "silhouette": False, "mirror": False, "depths": 0}
 _NO_IMAGE: dict[str, Value] = _NO_SHARED | _PLAIN_VIEWS | {"encoder": "tiny", "size": 8}
+_NO_IMAGE |= {"by_name": False}
+EMBEDDINGS = "embeddings"
+"""The `encoder` of data whose views are precomputed embeddings."""
+NO_PIXELS: dict[str, Value] = _PLAIN_VIEWS | {"finetune": "none", "augment": "none", "size": 8}
+"""What that encoder fixes."""
 _SOLVED: dict[str, Value] = (
     _NO_SHARED | _NO_BOTTLENECK | {"lr": 1.0, "epochs": 1, "batch": 64, "optimiser": "adam"}
 )
@@ -115,14 +120,14 @@ MODELS = {
     "standard": ModelKind("direct", fixed=_NO_BOTTLENECK, paper=_COOP_PAPER, has_concepts=False),
     "late-fusion": ModelKind(
         "late",
-        fixed=_NO_BOTTLENECK | {"fusion": "mean", "gamma": 0.0, "dropout": 0.0},
+        fixed=_NO_BOTTLENECK | {"fusion": "mean", "by_name": False, "gamma": 0.0, "dropout": 0.0},
         paper={"concept_layers": "none", "lr": 1e-3},
         per_view=True,
         has_concepts=False,
     ),
     "radiomics": ModelKind(
         "forest",
-        fixed=_SOLVED | _PLAIN_VIEWS | {"encoder": "radiomics"},
+        fixed=_SOLVED | _PLAIN_VIEWS | {"encoder": "radiomics", "by_name": False},
         solver="forest",
         per_view=True,
         has_concepts=False,

@@ -23,6 +23,7 @@ from cbmtune.cbm.encoders.winograd import SmallMapConvolution
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.precision import Precision
 from cbmtune.cluster.errors import UserError
+from cbmtune.datasets.images.steps import Preparation
 
 
 class _ReachedError(Exception):
@@ -203,6 +204,30 @@ class Encoder(nn.Module):
         raise UserError(
             "finetune: this encoder has no last block that can be trained apart. Use none or all."
         )
+
+
+class Precomputed(Encoder):
+    """Stands in for the encoder that made a data set's embeddings, and passes them on."""
+
+    def __init__(self, width: int) -> None:
+        nn.Module.__init__(self)
+        self.finetune, self.tail, self.width, self.layout = "none", [], width, Layout(width)
+        self.register_buffer("mean", torch.zeros(1))  # Callers ask it for the device.
+
+    def place(self, device: torch.device) -> Self:
+        return self.to(device)
+
+    def frozen(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        return pixels
+
+
+def create_encoder(
+    config: Config, pretrained: Pretrained, precision: Precision, preparation: Preparation
+) -> Encoder:
+    """The encoder for views that were prepared in this way."""
+    if preparation.embedding:
+        return Precomputed(preparation.embedding.width)
+    return Encoder(config, pretrained, precision)
 
 
 class Encoders(nn.Module):

@@ -11,6 +11,7 @@ from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.timm_config import FILE as CONFIG_FILE
 from cbmtune.cbm.encoders.timm_config import TimmConfig, read_timm_config
 from cbmtune.cbm.plugins import build_encoder, code_digest, is_import_path, network_digest
+from cbmtune.cbm.registry import EMBEDDINGS
 from cbmtune.cluster.errors import UserError, nearest
 
 TINY, RADIOMICS, CLIP = "tiny", "radiomics", "clip"
@@ -51,7 +52,7 @@ def find_pretrained(encoder: str) -> Pretrained:
     """Resolve the `encoder` setting, downloading a timm model's weights if need be."""
     if encoder == RADIOMICS:
         _require("skimage", "radiomics")
-    if encoder in (TINY, RADIOMICS):
+    if encoder in (TINY, RADIOMICS, EMBEDDINGS):
         return Pretrained(architecture=encoder)
     if hub := re.fullmatch(r"hf[-_]hub:([^@]*)(?:@(.+))?", encoder):
         described = _download(hub[1], CONFIG_FILE, hub[2])

@@ -34,6 +34,8 @@ class Export(Frozen):
     variables: tuple[Concept, ...] = ()
     variable_columns: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
     """The clinical variables' columns in order, each with its range in the training data."""
+    views: tuple[str, ...] = ()
+    """The names of the views in their order, if they have any."""
     most_views: int | None
     """The most that the graph takes, if it has a limit."""
     steps: list[str]
@@ -56,13 +58,18 @@ def describe(card: Card, agreement: Agreement) -> Export:
         "others. For a missing or unlisted value, give NaN in all its columns. The graph holds a "
         "number within its training range and refuses none, so check units yourself."
     )
+    name, form = "pixels", f"uint8 [views, {size}, {size}, {3 + config.silhouette}]"
+    if embedding := card.preparation.embedding:
+        name, form = "embeddings", f"float32 [views, {embedding.width}]"
+    names = "int64 [views]: each view's place in `views`, from 0. Leave out a view that is missing."
     return Export(
         inputs={
-            "pixels": f"uint8 [views, {size}, {size}, {3 + config.silhouette}]: one subject's "
+            name: f"{form}: one subject's "
             f"views in order. Training subjects had {data.fewest_views} to {data.most_views}.",
             "corrections": f"float32 [{columns}], by `columns`: NaN to use the prediction, else 0 "
             "or 1, or a continuous concept's value. Set all columns of a concept or none.",
             **({"variables": clinical} if variables else {}),
+            **({"names": names} if config.fuses_by_name else {}),
         },
         outputs={
             "probabilities": f"float32 [{len(schema.classes)}], by `classes`.",
@@ -76,8 +83,9 @@ def describe(card: Card, agreement: Agreement) -> Export:
         columns=schema.columns,
         variables=schema.variables,
         variable_columns=variables,
+        views=schema.views,
         most_views=view_slots(card),
-        steps=list(_steps(card)),
+        steps=[] if embedding else list(_steps(card)),
         preparation=card.preparation,
         size=size,
         zoom=config.zoom,

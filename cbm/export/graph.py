@@ -14,6 +14,7 @@ from cbmtune.cbm.encoders.pretrained import RADIOMICS
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.export.network import Network, view_slots
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.saved.subject_views import NamedViews, SubjectViews
 from cbmtune.cluster.errors import UserError
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Otherwise ONNX Runtime reports to Microsoft.
@@ -24,11 +25,11 @@ except ImportError:
     raise UserError("export needs an extra: pip install '.[onnx]'") from None
 
 OPSET = 18
-INPUTS, OUTPUTS = ["pixels", "corrections", "variables"], ["probabilities", "concepts"]
+OUTPUTS = ["probabilities", "concepts"]
 _MOST_BYTES = 2**31
 
-Case = tuple[Array, Array, Array]
-"""One subject's pixels, corrections and clinical variables. A graph may lack the last."""
+Case = tuple[SubjectViews, Array, Array]
+"""One subject's views, corrections and clinical variables. A graph may lack the last."""
 
 
 def in_float32(model: Model) -> Model:
@@ -49,23 +50,30 @@ def to_onnx(model: Model) -> bytes:
         raise _refusal("its radiomic features are computed by scikit-image, and not by a network")
     config, views = card.config, min(2, view_slots(card) or 2)
     pixels = torch.zeros(views, config.size, config.size, 3 + config.silhouette, dtype=torch.uint8)
-    widths = len(card.meaning.columns), len(card.meaning.of_variables.columns)
-    others = [torch.zeros(width) for width in widths if width]
-    fixed = [None] * len(others)
+    if embedding := card.preparation.embedding:
+        pixels = torch.zeros(views, embedding.width)
+    others = {"corrections": torch.zeros(len(card.meaning.columns))}
+    if variables := card.meaning.of_variables.columns:
+        others["variables"] = torch.zeros(len(variables))
+    if config.fuses_by_name:
+        others["names"] = torch.zeros(views, dtype=torch.int64)
+
+    def shapes(count: object) -> dict[str, dict[int, object] | None]:
+        each = {0: count} if views > 1 else None
+        return {name: each if name in ("pixels", "names") else None for name in ("pixels", *others)}
+
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             # Exported apart, since torch.onnx would fall back on a fixed number of views.
             program = torch.export.export(
-                network,
-                (pixels, *others),
-                dynamic_shapes=({0: torch.export.Dim.DYNAMIC} if views > 1 else None, *fixed),
+                network, (pixels,), others, dynamic_shapes=shapes(torch.export.Dim.DYNAMIC)
             )
             graph = torch.onnx.export(
                 program,
-                input_names=INPUTS[: 1 + len(others)],
+                input_names=["embeddings" if embedding else "pixels", *others],
                 output_names=OUTPUTS,
-                dynamic_shapes=({0: "views"} if views > 1 else None, *fixed),
+                dynamic_shapes=shapes("views"),
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -86,10 +94,17 @@ def graph_answers(graph: bytes, cases: Sequence[Case]) -> Array:
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     try:
         session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        feeds = ({n: x for n, x in zip(INPUTS, case, strict=True) if x.size} for case in cases)
+        feeds = (_feed(session.get_inputs()[0].name, *case) for case in cases)
         return np.stack([session.run(OUTPUTS, feed)[0] for feed in feeds])
     except Exception as error:  # Its errors share no narrower class.
         raise _refusal(f"ONNX Runtime cannot run it ({_first_line(error)})") from error
+
+
+def _feed(name: str, views: SubjectViews, corrections: Array, variables: Array) -> dict[str, Array]:
+    feed = {"corrections": corrections} | ({"variables": variables} if variables.size else {})
+    if isinstance(views, NamedViews):
+        return feed | {name: views.values, "names": views.names}
+    return feed | {name: views}
 
 
 def model_answers(model: Model, cases: Sequence[Case]) -> Array:

@@ -27,10 +27,14 @@ class Network(nn.Module):
         self.parts = nn.ModuleList(part for m in model.members for part in (m.encoder, m.heads))
 
     def forward(
-        self, pixels: Tensor, corrections: Tensor, variables: Tensor | None = None
+        self,
+        pixels: Tensor,
+        corrections: Tensor,
+        variables: Tensor | None = None,
+        names: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Classes [C] and concepts [K], from views [V, S, S, 3 or 4], known concepts [K] and any
-        clinical variables [T]."""
+        """Classes [C] and concepts [K], from pixels or embeddings [V, ...], known concepts [K], and
+        any clinical variables [T] and names of views [V]."""
         given = None if variables is None else variables[None, None]
         card, known = self.card, corrections[None, None]
         pixels = pixels[:1] if card.config.fusion == "first" else pixels
@@ -40,6 +44,8 @@ class Network(nn.Module):
             rows = rows.new_zeros(slots, *rows.shape[1:]).index_put((places,), rows)
             places = torch.arange(slots)
         present, classes, concepts = (places < pixels.shape[0])[None, None], [], []
+        if names is not None:  # A look-up, so that a number which names no view is an error.
+            present = torch.arange(1, len(card.meaning.views) + 1)[names][None, None]
         for member, scale in zip(self.members, card.scales, strict=True):
             vectors = member.encoder(rows, np.arange(slots or 1))[None, None]
             out = member.heads(vectors, present, None, scale.inputs(known, card.meaning), given)

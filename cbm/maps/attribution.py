@@ -23,6 +23,7 @@ from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.saved.subject_views import NamedViews, SubjectViews, unpacked
 from cbmtune.cluster.errors import UserError
 
 SIZE = 64
@@ -35,6 +36,8 @@ Method = Callable[[Encoders, ReadOut, Tensor], Tensor]
 
 
 def require_maps(card: Card) -> None:
+    if card.embeddings:
+        raise UserError("A map shows places in an image, and this model reads only embeddings.")
     if not card.config.kind.competes:
         raise UserError(f"{card.config.model} predicts no concepts from images, so it has no maps.")
 
@@ -44,7 +47,7 @@ def uses_occlusion(model: Model) -> bool:
     return isinstance(model.members[0].encoder.each[0].network, Plain)
 
 
-def concept_maps(model: Model, pixels: Array, columns: Sequence[int] | None = None) -> Array:
+def concept_maps(model: Model, views: SubjectViews, columns: Sequence[int] | None = None) -> Array:
     """[V, K, SIZE, SIZE] for one subject's views [V, S, S, 3 or 4] and each concept column.
 
     A map covers its whole square view, before any zoom. It is above 0 where a place argues for the
@@ -53,14 +56,19 @@ def concept_maps(model: Model, pixels: Array, columns: Sequence[int] | None = No
     """
     require_maps(model.card)
     config, first = model.card.config, model.members[0].encoder.each[0]
-    read = torch.tensor(pixels[: 1 if config.fusion == "first" else None], device=first.mean.device)
+    pixels, names = unpacked(model.card, views)
+    read = torch.tensor(pixels, device=first.mean.device)
+    present = torch.tensor([True] * len(read) if names is None else names + 1, device=read.device)
     groups: dict[Encoders, list[Heads]] = {}
     for member in model.members:  # Frozen members share an encoder, which then runs only once.
         groups.setdefault(member.encoder, []).append(member.heads)
     wanted = list(range(len(model.card.meaning.columns)) if columns is None else columns)
     methods = [_by_occlusion] if uses_occlusion(model) else _methods(first, read[:1], config)
     found = [
-        [method(own, partial(_logits, heads, wanted), read) for own, heads in groups.items()]
+        [
+            method(own, partial(_logits, heads, wanted, present), read)
+            for own, heads in groups.items()
+        ]
         for method in methods
     ]
     scores = _summed([torch.stack(each).mean(0).cpu() for each in found])
@@ -71,7 +79,8 @@ def concept_maps(model: Model, pixels: Array, columns: Sequence[int] | None = No
     maps = functional.pad(_resized(scores[:, 0], SIZE - 2 * rim), [rim] * 4)
     if config.silhouette:
         maps += _resized(scores[:, 1], SIZE)
-    return np.pad(maps.numpy(), [(0, len(pixels) - len(read)), (0, 0), (0, 0), (0, 0)])
+    unread = len(views.values if isinstance(views, NamedViews) else views) - len(read)
+    return np.pad(maps.numpy(), [(0, unread), (0, 0), (0, 0), (0, 0)])
 
 
 def _methods(encoder: Encoder, pixels: Tensor, config: Config) -> list[Method]:
@@ -119,9 +128,11 @@ def _blank(pixels: Tensor) -> Tensor:
     return colours[:, None, None].expand_as(pixels)
 
 
-def _logits(members: Sequence[Heads], columns: list[int], vectors: Tensor) -> Tensor:
+def _logits(
+    members: Sequence[Heads], columns: list[int], present: Tensor, vectors: Tensor
+) -> Tensor:
     """[B, K] the members' mean concept logits, from view vectors [B, V, D]."""
-    present = vectors.new_ones(1, *vectors.shape[:2], dtype=torch.bool)
+    present = present.expand(1, *vectors.shape[:2])
     each = [heads.concepts(vectors[None], present).concepts for heads in members]
     return torch.cat(each).mean(0)[:, columns]
 

@@ -15,6 +15,7 @@ from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.maps.attribution import SIZE, concept_maps, require_maps
 from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.saved.subject_views import SubjectViews
 from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.cluster.storage.uris import Store, open_store
 from cbmtune.datasets.images.preparation import WHOLE, Placement, Region, placements, within
@@ -42,8 +43,8 @@ def maps_folder(card: Card, place: str | Path) -> Store:
 
 
 def original_pictures(card: Card, sources: Sequence[Source]) -> Iterator[Picture]:
-    """Each frame that the model reads, upright and with square pixels."""
-    for source in sources:
+    """Each frame that the model reads, upright and with square pixels. Embeddings have none."""
+    for source in () if card.embeddings else sources:
         frames = list(placements(source.image, source.masks, card.preparation))
         for number, (frame, views) in enumerate(frames, 1):
             width, height = frame.image.size
@@ -82,7 +83,7 @@ class Canvas:
 
 
 def canvases(
-    model: Model, pixels: Array, predicted: Array, pictures: Iterable[Picture]
+    model: Model, pixels: SubjectViews, predicted: Array, pictures: Iterable[Picture]
 ) -> Iterator[Canvas]:
     """A map is as strong as its `predicted` [K] probability, so an absent finding stays faint."""
     card, maps = model.card, concept_maps(model, pixels)
@@ -101,7 +102,7 @@ def canvases(
 
 
 def write_maps(
-    model: Model, pixels: Array, pictures: Iterable[Picture], folder: Store, prefix: str = ""
+    model: Model, pixels: SubjectViews, pictures: Iterable[Picture], folder: Store, prefix: str = ""
 ) -> None:
     """For each picture, a folder with a file for each concept and an overview of them all."""
     ensemble = model.encode_subjects([pixels], variables=model.missing_variables)

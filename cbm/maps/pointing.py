@@ -8,6 +8,7 @@ import numpy as np
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.maps.attribution import SIZE, concept_maps, uses_occlusion
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.saved.subject_views import stored_views
 from cbmtune.datasets.dataset import Dataset
 
 _MOST_SUBJECTS, _MOST_OCCLUDED = 300, 50
@@ -33,12 +34,14 @@ def pointings(
     """For each concept that is not continuous. `dataset` has masks, and the model's concepts."""
     most = _MOST_OCCLUDED if uses_occlusion(model) else _MOST_SUBJECTS
     chosen = np.random.default_rng(0).permutation(len(dataset)) < most
-    decode, found = dataset.decoder(*model.card.config.framing), []
+    stored, found = stored_views(model.card, dataset, np.flatnonzero(chosen)), []
     outlines = dataset.where(chosen).subject_masks(SIZE)
-    for done, (at, mask) in enumerate(zip(np.flatnonzero(chosen), outlines, strict=True)):
+    for done, (at, views, mask) in enumerate(
+        zip(np.flatnonzero(chosen), stored, outlines, strict=True)
+    ):
         on_progress(done, int(chosen.sum()))
         if mask.any() and (present := np.flatnonzero(dataset.concepts[at] == 1).tolist()):
-            maps = concept_maps(model, decode(*dataset.offsets[at : at + 2].tolist()), present)
+            maps = concept_maps(model, views, present)
             found += [(c, at, mask, maps[:, k].argmax()) for k, c in enumerate(present)]
     for concept, columns in zip(dataset.schema.concepts, dataset.schema.slices, strict=True):
         own = [each for each in found if columns.start <= each[0] < columns.stop]

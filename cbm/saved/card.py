@@ -12,6 +12,7 @@ from cbmtune.cbm.evaluation.calibration import Calibration, Calibrator
 from cbmtune.cbm.interventions.bottleneck import Scale
 from cbmtune.cbm.interventions.effects import Effect
 from cbmtune.cbm.precision import Precision
+from cbmtune.cbm.saved.embedding_range import EmbeddingRange
 from cbmtune.cbm.saved.outlines import Outlines
 from cbmtune.cluster.storage.formats import Format
 from cbmtune.datasets.dataset import Dataset
@@ -95,6 +96,8 @@ class Card(Frozen):
     data: TrainingData
     outlines: Outlines | None = None
     """Only a model that needs masks has these, and none of version 0.1."""
+    embeddings: EmbeddingRange | None = None
+    """Only a model of precomputed embeddings has this."""
     ensemble: bool = False
     scales: tuple[Scale, ...] = Field(min_length=1)
     """One for each member: a refitted model has one, and an ensemble one for each fold."""

@@ -53,7 +53,9 @@ def decision_text(card: Card) -> Iterator[str]:
 
 def _purpose(card: Card) -> Iterator[str]:
     kind = card.config.kind
-    source = "recorded concepts" if kind.oracle else "images"
+    source = "recorded concepts" if kind.oracle else card.preparation.kind
+    if card.meaning.views and not kind.oracle:
+        source += f" ({', '.join(card.meaning.views)})"
     if card.meaning.variables:
         source = f"{source} and " * (card.config.model != INPUTS_ONLY) + "clinical variables"
     way = " It first predicts the concepts below, which you can correct." if kind.competes else ""
@@ -70,6 +72,7 @@ def _purpose(card: Card) -> Iterator[str]:
 def _data(card: Card) -> Iterator[str]:
     data = card.data
     steps = ", ".join(f"{step}={how}" for step, how in card.preparation.model_dump().items() if how)
+    steps = "none" if card.preparation.embedding else steps
     yield f"{sum(data.classes):,} subjects in {data.groups:,} groups, with {data.views:,} views."
     yield _table(("Data", "Fingerprint", "Preparation"), [(data.uri, data.fingerprint, steps)])
 

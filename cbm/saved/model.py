@@ -13,7 +13,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from cbmtune.cbm.devices import default_device, send
-from cbmtune.cbm.encoders.encoder import Encoder, Encoders
+from cbmtune.cbm.encoders.encoder import Encoders, create_encoder
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.heads import HeadSpec
@@ -22,6 +22,7 @@ from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.plugins import require_consent
 from cbmtune.cbm.saved.card import FORMAT, Card
 from cbmtune.cbm.saved.card_text import markdown
+from cbmtune.cbm.saved.subject_views import SubjectViews, unpacked
 from cbmtune.cbm.training.inference import Logits, infer
 from cbmtune.cbm.training.loader import FeatureLoader, Views
 from cbmtune.cluster.documents import validate
@@ -79,7 +80,7 @@ class Model:
         """Build a model from `frozen_state` and each member's `Stack.weights`."""
         config, device = card.config, default_device()
         network = Pretrained(architecture=card.architecture, timm_config=card.timm_config)
-        start = Encoder(config, network, card.precision)
+        start = create_encoder(config, network, card.precision, card.preparation)
         start.load_state_dict({**start.trained_state(), **frozen})
         members: list[_Member] = []
         for weights in trained:
@@ -170,11 +171,11 @@ class Model:
 
     def encode_subjects(
         self,
-        subjects: Iterable[Array],
+        subjects: Iterable[SubjectViews],
         mc_dropout: bool = False,
         variables: Iterable[Array] | None = None,
     ) -> Ensemble:
-        """Run everything below the target heads on each subject's views [V, S, S, 3 or 4].
+        """Run everything below the target heads on each subject's views.
 
         A model with clinical variables needs each subject's `variables` [T] too.
         """
@@ -192,17 +193,19 @@ class Model:
             bottlenecks.append(Bottleneck(head, Logits.joined(own), card.meaning, scale))
         return Ensemble(bottlenecks, card.calibrator)
 
-    def _frozen(self, subjects: Iterator[Array]) -> Iterator[FeatureLoader]:
+    def _frozen(self, subjects: Iterator[SubjectViews]) -> Iterator[FeatureLoader]:
         """The output of the encoder's frozen part, for a few subjects at a time."""
         first = self.members[0].encoder.each[0]
-        device, most = first.mean.device, 1 if self.card.config.fusion == "first" else None
-        while batch := [views[:most] for views in islice(subjects, _SUBJECTS_AT_ONCE)]:
+        device, card = first.mean.device, self.card
+        while pairs := [unpacked(card, views) for views in islice(subjects, _SUBJECTS_AT_ONCE)]:
+            batch, names = zip(*pairs, strict=True)
             pixels = np.concatenate(batch)
             parts = (
                 pixels[at : at + _VIEWS_AT_ONCE] for at in range(0, len(pixels), _VIEWS_AT_ONCE)
             )
             rows = torch.cat([first.frozen(send(part, device)).cpu() for part in parts])
-            yield FeatureLoader(rows.numpy(), np.cumsum([0, *map(len, batch)]), device)
+            feed = FeatureLoader(rows.numpy(), np.cumsum([0, *map(len, batch)]), device)
+            yield feed.for_fusion(card.config, None if names[0] is None else np.concatenate(names))
 
 
 def short_hashes(view_hashes: Array) -> Array:

@@ -17,8 +17,10 @@ from cbmtune.cbm.interventions.explanations import effects, evenly_spaced
 from cbmtune.cbm.precision import Precision, native_precision
 from cbmtune.cbm.saved import outlines
 from cbmtune.cbm.saved.card import Card, TrainingData
+from cbmtune.cbm.saved.embedding_range import EmbeddingRange
 from cbmtune.cbm.saved.model import Model, Weights, frozen_state, short_hashes
 from cbmtune.cbm.saved.rescaling import LogitMoments, rescaling
+from cbmtune.cbm.saved.subject_views import stored_views
 from cbmtune.cbm.stages import restore, start_stage, target_inputs
 from cbmtune.cbm.training.batches import Member
 from cbmtune.cbm.training.features import FeatureCache, OnProgress
@@ -93,8 +95,7 @@ def with_effects(model: Model, dataset: Dataset, folds: Sequence[Bottleneck]) ->
     card, chosen = model.card, evenly_spaced(len(dataset))
     if not card.config.kind.has_concepts:
         return model
-    decode, offsets = dataset.decoder(*card.config.framing), dataset.offsets.tolist()
-    subjects = (decode(offsets[at], offsets[at + 1]) for at in chosen)
+    subjects = stored_views(card, dataset, chosen)
     own = effects(model.encode_subjects(subjects, variables=dataset.variables[chosen]))
     each = [effects(Ensemble([fold], card.decision)) for fold in folds]
     listed = tuple(list_effects(card.meaning, own, each))
@@ -119,6 +120,9 @@ def assemble(
         meaning=dataset.schema,
         preparation=dataset.preparation,
         data=TrainingData.of(dataset),
+        embeddings=EmbeddingRange.of(dataset.embeddings())
+        if dataset.preparation.embedding
+        else None,
         scales=tuple(scale for _, scale in members),
     )
     if card.needs_masks:

@@ -11,7 +11,7 @@ import torch
 
 from cbmtune.cbm.config import ENGINE, Config, digest
 from cbmtune.cbm.devices import send
-from cbmtune.cbm.encoders.encoder import Encoder, Encoders
+from cbmtune.cbm.encoders.encoder import Encoder, Encoders, create_encoder
 from cbmtune.cbm.encoders.patches import Layout
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
@@ -59,7 +59,7 @@ class FeatureCache:
     def feed(self, config: Config, pretrained: Pretrained) -> FeatureLoader:
         """The frozen part's output, for a configuration without a readout."""
         feed = self._feed(config.encoder_config(), pretrained, _averages(config))
-        return feed.for_fusion(config.fusion)
+        return feed.for_fusion(config, self.dataset.view_names)
 
     def readings(self, config: Config, pretrained: Pretrained) -> Readings:
         extraction = _Extraction(self, config.encoder_config(), pretrained)
@@ -71,7 +71,8 @@ class FeatureCache:
         """The vectors of each of these readouts in turn, with their augmented copies."""
         config, draws = readings.config, len(readings.rows) // self.dataset.offsets[-1] - 1
         parts = [readings.vectors(each) for each in fitted]
-        return self._loader(parts, draws, _averages(config)).for_fusion(config.fusion)
+        feed = self._loader(parts, draws, _averages(config))
+        return feed.for_fusion(config, self.dataset.view_names)
 
     def pixels(self, config: Config) -> Array:
         """Every view, decoded into the node's cache."""
@@ -86,7 +87,7 @@ class FeatureCache:
         Without `shared`, the node's processes divide the work among themselves as they go.
         """
         extraction = _Extraction(self, config.encoder_config(), pretrained)
-        if self.shared is None:
+        if self.shared is None or self.dataset.preparation.embedding:
             return int(extraction.cached()[0].size)
         size, stored = 0, set(self.shared.list(f"{extraction.key}/"))
         for start in range(part * _SHARD_ROWS, extraction.rows, parts * _SHARD_ROWS):
@@ -99,7 +100,8 @@ class FeatureCache:
         return size
 
     def _create_encoder(self, config: Config, pretrained: Pretrained) -> Encoder:
-        return Encoder(config, pretrained, self.precision).place(self.device)
+        encoder = create_encoder(config, pretrained, self.precision, self.dataset.preparation)
+        return encoder.place(self.device)
 
     def _create_feed(self, config: Config, pretrained: Pretrained, averages: bool) -> FeatureLoader:
         offsets = self.dataset.offsets
@@ -120,7 +122,8 @@ class FeatureCache:
 
 def _averages(config: Config) -> bool:
     """Whether the mean of a subject's views can be taken once, before training."""
-    return config.finetune == "none" and config.fusion == "mean" and not config.kind.per_view
+    apart = config.kind.per_view or config.fuses_by_name
+    return config.finetune == "none" and config.fusion == "mean" and not apart
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,8 @@ class _Extraction:
         return digest([ENGINE, data, weights, self.config.feature_settings()])
 
     def cached(self) -> Array:
+        if self.cache.dataset.preparation.embedding:
+            return self.cache.dataset.embeddings()
         name = f"features-{self.key}"
         if self.cache.shared is not None:
             return cached_rows(name, self.rows, lambda start, _: self.shard(start), _SHARD_ROWS)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cbmtune.cbm.config import Config
 from cbmtune.cbm.devices import memory_limit, send, send_rows
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.heads import Outputs
@@ -16,6 +17,7 @@ _RESIDENT_SHARE = 0.1
 """Rows stay on a GPU when they take less than this share of the memory that the process may use."""
 _USUAL_VIEWS = 16
 """Subjects with up to this many views, or up to twice the median, are padded together."""
+_ROWS_AT_ONCE = 8192
 
 RunHeads = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None], Outputs]
 
@@ -31,7 +33,7 @@ class Bucket:
     """Those subjects [M, b] of a batch whose views are padded to a common number T."""
 
     present: Tensor
-    """[M, b, T] marks the real views."""
+    """[M, b, T] marks the real views, by their names if the feed has those: see `ByName`."""
     slots: Tensor | None
     """[M, b] each subject's place in the batch. None where the bucket has every place."""
 
@@ -101,14 +103,16 @@ class FeatureLoader:
         self.counts = np.diff(offsets)
         self.usual = max(_USUAL_VIEWS, 2 * int(np.median(self.counts)))
         self.variables: Array | None = None
+        self.names: Array | None = None
         self.resident = None
         if device.type == "cuda" and rows.nbytes < _RESIDENT_SHARE * memory_limit(device):
             self.resident = torch.tensor(self.rows, device=device)
 
-    def for_fusion(self, fusion: str) -> "FeatureLoader":
-        """With only each subject's first view, if that is all that the fusion reads."""
+    def for_fusion(self, config: Config, names: Array | None) -> "FeatureLoader":
+        """With what the fusion reads: only each subject's first view, or the views' `names` [V]."""
         own = copy.copy(self)
-        own.counts = np.minimum(self.counts, 1) if fusion == "first" else self.counts
+        own.counts = np.minimum(self.counts, 1) if config.fusion == "first" else self.counts
+        own.names = names if config.fuses_by_name else None
         return own
 
     def with_variables(self, variables: Array | None) -> "FeatureLoader":
@@ -120,12 +124,24 @@ class FeatureLoader:
     def copy(self, number: int) -> Array:
         return self.rows[number * self.offsets[-1] : (number + 1) * self.offsets[-1]]
 
-    def moments(self, subjects: Array, copy: int = 0) -> tuple[Array, Array]:
-        """The mean and standard deviation [D] over some subjects' plain rows."""
+    def moments(
+        self, subjects: Array, copy: int = 0, name: int | None = None
+    ) -> tuple[Array, Array]:
+        """The mean and standard deviation [D] over some subjects' plain rows.
+
+        With a `name`, they are over the rows of that name, if those subjects have any.
+        """
         chosen = np.zeros(len(self.counts), bool)
         chosen[subjects] = True
-        rows = self.copy(copy)[np.flatnonzero(np.repeat(chosen, np.diff(self.offsets)))]
-        return rows.mean(0), rows.std(0)
+        views = np.flatnonzero(np.repeat(chosen, np.diff(self.offsets)))
+        if self.names is not None and (named := self.names[views] == name).any():
+            views = views[named]
+        parts = np.split(views, range(_ROWS_AT_ONCE, len(views), _ROWS_AT_ONCE))
+        each = ((rows.mean(0), rows.std(0)) for rows in map(self.copy(copy).__getitem__, parts))
+        means, spreads = np.array(list(each), float).swapaxes(0, 1)
+        shares = np.array(list(map(len, parts))) / len(views)
+        variance = shares @ (spreads**2 + (means - shares @ means) ** 2)
+        return (shares @ means).astype(np.float32), np.sqrt(variance).astype(np.float32)
 
     def gather(self, subjects: Array, copies: Array) -> Views:
         """The views of `subjects` [M, B], each from its copy. A subject of -1 is an empty place."""
@@ -140,7 +156,12 @@ class FeatureLoader:
             # An empty place repeats a first view. Fusions and losses give it no weight.
             index.append((starts[..., None] + steps * is_view).ravel())
             real.append(np.where(is_view, steps, -1).ravel())
-            buckets.append(Bucket(send(is_view | (steps == 0), self.device), self._send(slots)))
+            present = is_view | (steps == 0)
+            if self.names is not None:
+                present = is_view * (
+                    1 + self.names[index[-1] % len(self.names)].reshape(is_view.shape)
+                )
+            buckets.append(Bucket(send(present, self.device), self._send(slots)))
         wanted, positions, places = np.concatenate(index), np.concatenate(real), None
         if self.rows.ndim > 2 and positions.any():  # An encoder must not see the padding.
             packed = np.argsort(positions, kind="stable")[np.count_nonzero(positions < 0) :]

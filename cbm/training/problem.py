@@ -1,6 +1,7 @@
 """What a solver is given."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.training.batches import Member
 from cbmtune.cbm.training.loader import FeatureLoader
+from cbmtune.cbm.training.named_views import fused_by_name
 from cbmtune.cbm.training.targets import TrainStats
 from cbmtune.datasets.dataset import Dataset
 
@@ -35,9 +37,11 @@ class Problem:
     def labels(self) -> Array:
         return self.dataset.labels[self.member.subjects]
 
-    @property
+    @cached_property
     def rows(self) -> Array:
-        """Every subject's vector, where the feed has the mean of their views."""
+        """Every subject's fused vector. Unless it is by name, the feed has it already."""
+        if self.member.config.fuses_by_name:
+            return fused_by_name(self.member, self.dataset, self.feed)
         return self.feed.copy(self.member.copy)
 
     @property

@@ -14,6 +14,7 @@ from cbmtune.cbm.encoders.encoder import Encoders
 from cbmtune.cbm.encoders.patches import Layout
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
+from cbmtune.cbm.fusion import ByName
 from cbmtune.cbm.heads import HeadSpec
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.parts import Heads
@@ -27,6 +28,7 @@ from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.inference import Logits, infer
 from cbmtune.cbm.training.loader import FeatureLoader, Views
 from cbmtune.cbm.training.losses import Loss
+from cbmtune.cbm.training.named_views import usual_views
 from cbmtune.cbm.training.optimiser import ParamGroup, create_optimiser
 from cbmtune.cbm.training.problem import Problem, Weights
 from cbmtune.cbm.training.readings import Fitted
@@ -113,7 +115,19 @@ class Stack:
             moments = {seed: stack.feed.moments(*part) for seed, part in parts.items()}
             for index, member in enumerate(members):
                 standardiser.fit(index, *moments[member.seed])
+        if config.fuses_by_name and encoder is None:
+            stack._fit_usual_views()
         return stack
+
+    def _fit_usual_views(self) -> None:
+        """Tell the fusion each name's mean vector among a member's training subjects."""
+        parts = {member.seed: member for member in self.members}
+        means = {seed: usual_views(own, self.dataset, self.feed) for seed, own in parts.items()}
+        usual = torch.stack([means[member.seed] for member in self.members]).to(self.feed.device)
+        usual = usual if self.heads.standardiser is None else self.heads.standardiser(usual)
+        for fusion in self.heads.modules():
+            if isinstance(fusion, ByName):
+                fusion.usual.copy_(usual)
 
     @classmethod
     def _on_readings(

@@ -34,11 +34,17 @@ def as_files(given: Images, steps: Preparation, masks: bool = False) -> list[Fil
     is_many = isinstance(given, Sequence) and not isinstance(given, str | bytes)
     is_names = isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "OU"
     is_many |= is_names or hasattr(given, "__next__")
+    if steps.embedding and isinstance(given, list) and any(isinstance(x, float) for x in given):
+        is_many = False
     files = []
     for number, image in enumerate(given if is_many else [given], 1):  # type: ignore[arg-type]
         name = f"{'mask' if masks else 'image'}-{number}"
         if isinstance(image, str | PathLike):
             files.append(File(Path(image)))
+        elif steps.embedding:
+            with File(Path("embedding"), b"").reading():
+                np.save(content := io.BytesIO(), np.asarray(image), allow_pickle=False)
+            files.append(File(Path(f"embedding-{number}"), content.getvalue()))
         elif isinstance(image, Image.Image):
             with File(Path(name), b"").reading():  # Its pixels may not have been read yet.
                 files.append(_of_picture(image, name))

@@ -47,10 +47,10 @@ def check_steps(given: Recipe, recipe: Recipe) -> None:
 def _check_view_names(recipe: Recipe) -> None:
     names = recipe.view_names
     for name in (name for name, _ in recipe.views if names):
-        if not VIEW_NAME.fullmatch(name) or name.casefold() in ("image", "mask", "set"):
+        if not VIEW_NAME.fullmatch(name) or name.casefold() in ("image", "mask", "set", "inputs"):
             raise UserError(
                 f"'{name}' cannot name a view. Use letters, digits, _ and -, and none of the "
-                "words image, mask and set."
+                "words image, mask, set and inputs."
             )
     if len(set(map(str.casefold, names))) < len(names):
         raise UserError("The options spell one view's name in two ways. Spell it in one.")

@@ -37,7 +37,7 @@ class Scan:
 
 def find_scans(
     source: Path,
-    images: Sequence[str] | Mapping[str, Sequence[str]] = (),
+    images: Sequence[str] | Mapping[str, str | Sequence[str]] = (),
     mask: str | None = None,
     id: str | None = None,
     columns: Sequence[str] = (),

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -137,3 +138,53 @@ def clinical_model(clinic, local, tmp_path):
     local(space | {"concept_lr": 0.01, "lr": 0.1, "epochs": 10}, data=clinic(), trials=1)
     cbmtune.train(local.out, tmp_path / "model")
     return tmp_path / "model"
+
+
+def _train(folder, name, data, settings):
+    (folder / f"{name}.yaml").write_text(json.dumps({"data": data, "settings": settings}))
+    cbmtune.train(folder / f"{name}.yaml", out := folder / f"{name}-model", overwrite=True)
+    return out
+
+
+def _import(table, out, **options):
+    options |= {"id": "id", "label": "y", "concepts": ["c"], "test": 0.25}
+    return cbmtune.import_data(table, out=out, **options).uri
+
+
+@pytest.fixture
+def embedded(tmp_path):
+    """A data set of embeddings that show the concept, which is the label, and its vectors."""
+    labels = np.arange(96) % 2
+    vectors = (np.random.default_rng(0).normal(5, 1, (96, 20)) + labels[:, None]).astype("f4")
+    np.save(tmp_path / "e.npy", vectors)
+    rows = (f"s{at},{('no', 'yes')[label]},{label}" for at, label in enumerate(labels))
+    (table := tmp_path / "embedded.csv").write_text("\n".join(["id,y,c", *rows]))
+    return _import(table, tmp_path / "embedded", embeddings=tmp_path / "e.npy"), vectors
+
+
+@pytest.fixture
+def embedding_model(embedded, tmp_path):
+    return _train(tmp_path, "embedded", embedded[0], {"model": "ridge"})
+
+
+@pytest.fixture
+def paired(tmp_path):
+    """Subjects whose label says which of two named views is the bright one. Some lack a view."""
+    random, rows = np.random.default_rng(0), ["id,y,c"]
+    (folder := tmp_path / "paired").mkdir()
+    for number in range(120):
+        label = int(random.integers(2))
+        for at, name in enumerate(("derm", "photo")):
+            pixels = random.normal(80 + 90 * (label == at), 30, (8, 8)).clip(0, 255)
+            if number % 10 != at:
+                Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}_{name}.png")
+        rows.append(f"{number},{('no', 'yes')[label]},{label}")
+    (folder / "table.csv").write_text("\n".join(rows))
+    images = {"derm": "{id}_derm.png", "photo": "{id}_photo.png"}
+    return _import(folder / "table.csv", tmp_path / "paired-data", images=images, size=8)
+
+
+@pytest.fixture
+def train_paired(paired, tmp_path):
+    usual = {"encoder": "tiny", "size": 8, "by_name": True}
+    return lambda **settings: _train(tmp_path, "paired", paired, usual | settings)

@@ -9,6 +9,8 @@ from typing import Any
 from cbmtune.cbm.config import Config, complete
 from cbmtune.cbm.encoders.pretrained import Pretrained, find_for, find_pretrained
 from cbmtune.cbm.plugins import is_import_path, require_consent
+from cbmtune.cbm.registry import EMBEDDINGS
+from cbmtune.cbm.suitability import require_suited
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset, open_dataset
@@ -65,9 +67,12 @@ def resolve(
             run = read_run(chosen.run) if chosen.run else None
             scored = choose(run, chosen.id) if run and chosen.id and not is_file else None
     overrides = {key.removeprefix("space."): value for key, value in overrides.items()}
+    asked = {key: [value] for key, value in (chosen.settings | overrides).items()}
     chosen = _overridden(chosen, overrides, name)
     dataset = _dataset(chosen, name)
-    config = complete(chosen.settings, len(dataset.schema.classes))
+    require_suited(asked, dataset)
+    implied = {"encoder": EMBEDDINGS} if dataset.preparation.embedding else {}
+    config = complete(chosen.settings | implied, len(dataset.schema.classes))
     if chosen.run and not is_file:
         require_consent([config.model, config.encoder], trust, name)
     same = (scored and scored.settings.get(n) == chosen.settings.get(n) for n in _STAGED)

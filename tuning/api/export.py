@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from scipy.ndimage import zoom
 
-from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.export.description import Agreement, Export, describe
 from cbmtune.cbm.export.graph import Case, graph_answers, in_float32, model_answers, to_onnx
 from cbmtune.cbm.export.network import view_slots
 from cbmtune.cbm.saved.card import FORMAT, Card
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.saved.subject_views import NamedViews, SubjectViews, stored_views
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.cluster.storage.uris import open_store
@@ -66,11 +66,12 @@ def _cases(card: Card) -> tuple[str, list[Case]]:
         known[random.random(len(known)) >= number % 2 / 2] = np.nan
         low, high = np.array(card.data.variable_ranges, np.float32).reshape(-1, 2).T
         variables = low + (high - low) * random.choice([0, 0.3, 1, np.nan], len(low))
-        cases.append((views[: view_slots(card)], known.astype("f4"), variables.astype("f4")))
+        views = views if isinstance(views, NamedViews) else views[: view_slots(card)]
+        cases.append((views, known.astype("f4"), variables.astype("f4")))
     return f"{len(cases)} {what}", cases
 
 
-def _subjects(card: Card) -> tuple[str, list[Array]]:
+def _subjects(card: Card) -> tuple[str, list[SubjectViews]]:
     with suppress(UserError):
         if not card.data.uri.startswith("s3://"):  # Local work opens no connection.
             training = open_dataset(card.data.uri)
@@ -78,11 +79,17 @@ def _subjects(card: Card) -> tuple[str, list[Array]]:
                 some = training.where(
                     np.arange(len(training)) % -(-len(training) // _SUBJECTS) == 0
                 )
-                return "training subjects", list(some.subject_pixels(*card.config.framing))
-    random, config, subjects = np.random.default_rng(0), card.config, []
+                return "training subjects", list(stored_views(card, some))
+    random, config, subjects = np.random.default_rng(0), card.config, list[SubjectViews]()
     for number in range(_SUBJECTS):
         coarse = random.uniform(0, 255, (1 + number % min(3, card.data.most_views), 4, 4, 4))
         views = zoom(coarse, (1, config.size / 4, config.size / 4, 1), order=1).astype(np.uint8)
         views[..., 3] //= 128
-        subjects.append(views[..., : 3 + config.silhouette])
+        views = views[..., : 3 + config.silhouette]
+        if known := card.embeddings:
+            noise = random.normal(size=(len(views), len(known.mean))) / len(known.mean) ** 0.5
+            views = (known.mean + known.farthest / 2 * noise).astype(np.float32)
+        if config.fuses_by_name:
+            views = NamedViews(views, random.integers(len(card.meaning.views), size=len(views)))
+        subjects.append(views)
     return "made-up subjects", subjects

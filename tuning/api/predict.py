@@ -52,7 +52,7 @@ class Answer:
 
 def predict(
     model: Model | str | Path,
-    images: Images,
+    images: Images | Mapping[str, Images],
     corrections: Mapping[str, str] | None = None,
     masks: Images = (),
     trust: bool = False,
@@ -63,15 +63,19 @@ def predict(
     """Predict for one subject from its raw views, with any concepts set to known values.
 
     Each of `images` and `masks` is a path, a PIL image, or an array [H, W] or [H, W, 3] in RGB.
+    Named views come as a mapping from their names, with any masks in the same order. A model of
+    embeddings takes `.npy` files, or arrays [width] or [views, width].
     `inputs` gives each of the model's clinical variables, or None for one that is not known.
     `maps` is a folder in which to draw where each concept was seen.
     """
     model = Model.open(model, trust)
     card, known = model.card, model.corrections(corrections or {})
     readings = read_variables(card, inputs or {})
-    files, outlines = as_files(images, card.preparation), as_files(masks, card.preparation, True)
+    named = images.items() if isinstance(images, Mapping) else [("", images)]
+    pairs = [(name, file) for name, own in named for file in as_files(own, card.preparation)]
+    files, outlines = [file for _, file in pairs], as_files(masks, card.preparation, True)
     by_name = all(file.content is None for file in files + outlines)
-    sources = one_subject(card, files, outlines, by_name)
+    sources = one_subject(card, files, outlines, by_name, [name for name, _ in pairs])
     pixels = from_files(card, sources)
     ensemble = model.encode_subjects([pixels], variables=[variable_columns(card, readings)])
     if maps is not None:

@@ -1,20 +1,21 @@
 """`predict` with a row for each subject: of an imported data set, a folder or a table."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
-from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import Prediction
 from cbmtune.cbm.maps import drawing
 from cbmtune.cbm.saved import given_variables
 from cbmtune.cbm.saved.alignment import match_classes
 from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.given_variables import Reading, Typed
-from cbmtune.cbm.saved.inputs import check_dataset, from_files
+from cbmtune.cbm.saved.inputs import check_dataset, from_files, in_order, require_names
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.saved.subject_views import SubjectViews
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import open_dataset
 from cbmtune.datasets.importing.scans import find_scans
@@ -26,6 +27,7 @@ from cbmtune.tuning.api.site_data import SUBJECTS_AT_ONCE, NameMaps
 from cbmtune.tuning.outputs.progress import say
 
 Row = dict[str, object]
+Patterns = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 _STORED_SIDE = 512
 """Of the imported views that maps are drawn on."""
 
@@ -54,7 +56,7 @@ def predict_files(
     corrections: Mapping[str, str] | None = None,
     trust: bool = False,
     *,
-    images: str | Sequence[str] = (),
+    images: Patterns = (),
     mask: str | None = None,
     id: str | None = None,
     label: str | None = None,
@@ -66,6 +68,7 @@ def predict_files(
     """A row for each scan in a folder, or for each subject of a table, with no import.
 
     `images` and `mask` are patterns, as on import. `id`, `label` and `keep` name a table's columns.
+    For a model of embeddings, `source` may also be a Parquet or `.npy` file with one in each row.
     Clinical variables come from the table's columns, but for those that `inputs` sets for everyone.
     A subject that cannot be answered has None for its answers, and the cause as its `problem`.
     `maps` is a folder in which to draw where each concept was seen.
@@ -108,6 +111,8 @@ def data_rows(
         row = _row(str(dataset.ids[at]), answer, faults[at])
         row |= {"image": _valid("; ".join(paths[at]))} if has_paths else {}
         row["label"] = labels[dataset.labels[at]]
+        own = dataset.view_names[dataset.offsets[at] : dataset.offsets[at + 1]]
+        row |= _missing_views(card, [n for i, n in enumerate(dataset.schema.views) if i in own])
         for concept, columns in concepts if card.config.kind.has_concepts else ():
             truth = dataset.concepts[at, columns]
             row[f"true_{concept.name}"] = (
@@ -121,7 +126,7 @@ def file_rows(
     model: Model,
     source: str | Path,
     corrections: Mapping[str, str] | None,
-    images: str | Sequence[str],
+    images: Patterns,
     mask: str | None,
     id: str | None,
     label: str | None,
@@ -141,24 +146,28 @@ def file_rows(
             "--images '{case}.png' --mask '{case}_mask.png'."
         )
     patterns = [images] if isinstance(images, str) else images
+    require_names(card, list(patterns) if isinstance(patterns, Mapping) else [""])
     source, common = Path(source).expanduser(), given_variables.by_variable(card, inputs or {})
     listed = [] if source.is_dir() else [v for v in card.meaning.variables if v.name not in common]
     # What is wrong for everyone is told before any image is read.
     given_variables.read_variables(card, common | {variable.name: None for variable in listed})
     columns = dict.fromkeys([*filter(None, [label]), *keep, *(own.name for own in listed)])
-    scans = find_scans(source, patterns, mask, id, list(columns), sheet)
+    scans = find_scans(source, patterns, mask, id, list(columns), sheet, card.preparation.embedding)
+    scans = [replace(scan, sources=in_order(card, scan.sources)) for scan in scans]
     ids = [scan.id for scan in scans]
     cells = {
         own.name: given_variables.table_values(own, [scan.cells[own.name] for scan in scans], ids)
         for own in listed
     }
     readings: dict[int, dict[str, Reading]] = {}
-    if not patterns and card.data.most_views > max(1, card.preparation.patches):
+    if source.is_dir() and not patterns and card.data.most_views > max(1, card.preparation.patches):
         say("Each file is a subject of its own. To join views, use --images '{case}_*.png'.")
+    elif not (patterns or id) and card.data.most_views > 1:
+        say("Each row is a subject of its own. To join views, use --id.")
     problems: list[str] = []
     folder, folders = None if maps is None else drawing.maps_folder(card, maps), drawing.FileNames()
 
-    def load(at: int) -> Array | str:
+    def load(at: int) -> SubjectViews | str:
         try:
             typed = common | {name: values[at] for name, values in cells.items()}
             readings[at] = given_variables.read_variables(card, typed)
@@ -166,7 +175,7 @@ def file_rows(
         except UserError as error:
             return str(error)
 
-    def readable() -> Iterator[Array]:
+    def readable() -> Iterator[SubjectViews]:
         loaded = site_data.with_progress(in_threads(load, range(len(scans))), len(scans))
         for scan, pixels in zip(scans, loaded, strict=True):
             problems.append(pixels if isinstance(pixels, str) else "")
@@ -200,6 +209,7 @@ def file_rows(
     for at, (scan, problem) in enumerate(zip(scans, problems, strict=True)):
         row = _row(_valid(scan.id), blank if problem else next(answers), _valid(problem))
         row["image"] = _valid("; ".join(str(own.image.path) for own in scan.sources))
+        row |= _missing_views(card, [own.name for own in scan.sources])
         row |= {"label": scan.cells[label]} if label else {}
         row |= _inputs(card, readings.get(at, {}))
         yield _with_kept(row, {name: scan.cells[name] for name in keep})
@@ -221,6 +231,13 @@ def _inputs(card: Card, readings: Mapping[str, Reading]) -> Row:
     notes = " ".join(reading.note for reading in own.values() if reading.note)
     values: Row = {f"input_{name}": reading.value for name, reading in own.items()}
     return values | {"input_notes": notes} if values else {}
+
+
+def _missing_views(card: Card, names: Collection[str]) -> Row:
+    lacking = (
+        name for name in card.meaning.views if name.casefold() not in map(str.casefold, names)
+    )
+    return {"missing_views": "; ".join(lacking)} if card.config.fuses_by_name else {}
 
 
 def _row(id: str, answer: Row, problem: str) -> Row:

@@ -14,6 +14,7 @@ from cbmtune.cbm.gpu_probe import has_nvidia_driver
 from cbmtune.cbm.plugins import code_digest, is_import_path
 from cbmtune.cbm.precision import Precision, cpu_precision
 from cbmtune.cbm.registry import INPUTS_ONLY, model_kind
+from cbmtune.cbm.suitability import require_suited
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.datasets.folds import Folds, given_validation, validation_sets
@@ -147,6 +148,9 @@ def _weights(
     names = {changes["encoder"] for changes in defaults.finalists if "encoder" in changes}
     needs_clip, code, classes = False, {}, len(dataset.schema.classes)
     whole = Space(spec.space, defaults.space, classes)
+    require_suited({name: whole.listed(name) for name in spec.space}, dataset)
+    for settings in spec.first:
+        require_suited({name: [value] for name, value in settings.items()}, dataset)
     given = [named(settings, whole) for settings in spec.first]
     given += inherited(origin, whole)
     spaces = [Space(config.settings(), {}, classes) for config in given]

@@ -14,6 +14,7 @@ from cbmtune.cbm.saved import inputs
 from cbmtune.cbm.saved.alignment import Names, align_concepts, match_classes
 from cbmtune.cbm.saved.given_variables import align_variables
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.saved.subject_views import SubjectViews, stored_views
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.copies import copies_of, signatures
@@ -157,8 +158,8 @@ def with_progress(subjects: Iterable[T], total: int) -> Iterator[T]:
             yield subject
 
 
-def subject_pixels(model: Model, dataset: Dataset) -> Iterator[Array]:
-    return with_progress(dataset.subject_pixels(*model.card.config.framing), len(dataset))
+def subject_pixels(model: Model, dataset: Dataset) -> Iterator[SubjectViews]:
+    return with_progress(stored_views(model.card, dataset), len(dataset))
 
 
 def predictions(

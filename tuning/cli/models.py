@@ -106,12 +106,14 @@ def train_command(words: tuple[str, ...], **options: Any) -> None:
     inputs = "".join(f" --input {shlex.quote(f'{v.name}=VALUE')}" for v in card.meaning.variables)
     click.echo("\n".join(decision_text(card)))
     click.echo(f"The model is in {place}, and {CARD_TEXT} there describes it.")
-    click.echo(f"Next: cbm-tune predict {shlex.quote(place)} IMAGE...{mask}{inputs}")
+    file = "FILE.npy" if card.embeddings else "IMAGE"
+    views = " ".join(f"{name}={file}" for name in card.meaning.views) or f"{file}..."
+    click.echo(f"Next: cbm-tune predict {shlex.quote(place)} {views}{mask}{inputs}")
 
 
 @click.command()
 @click.argument("model")
-@click.argument("paths", nargs=-1, metavar="[IMAGE... | FOLDER | TABLE]")
+@click.argument("paths", nargs=-1, metavar="[[NAME=]IMAGE... | FOLDER | TABLE]")
 @click.option("--set", "known", multiple=True, metavar="CONCEPT=VALUE", help="Correct a concept.")
 @click.option(
     "--input",
@@ -127,7 +129,7 @@ def train_command(words: tuple[str, ...], **options: Any) -> None:
 )
 @click.option("--out", metavar="FILE.csv", help="Write a row for each subject here.")
 @click.option(
-    "--images", multiple=True, metavar="PATTERN", help="A subject's files: '{case}_*.png'."
+    "--images", multiple=True, metavar="[NAME=]PATTERN", help="A subject's files: '{case}_*.png'."
 )
 @click.option("--id", metavar="COL", help="The table's column that names each subject.")
 @click.option(
@@ -164,11 +166,13 @@ def predict_command(
         raise UserError("--mask is given twice. Give one pattern, which may have a * in it.")
 
     from cbmtune.cbm.saved.model import Model
+    from cbmtune.datasets.importing.patterns import by_view_name
     from cbmtune.tuning.api.predict import predict
     from cbmtune.tuning.api.predict_many import data_rows, file_rows
     from cbmtune.tuning.cli.display import describe_answer
 
     loaded = Model.load(model, trust)
+    named = bool(loaded.card.meaning.views)
     if corrections and not loaded.card.config.kind.has_concepts:
         raise UserError(f"{model} is a black box with no concepts. Leave out --set.")
     if data:
@@ -176,14 +180,16 @@ def predict_command(
         _write(data_rows(loaded, data, split, corrections, options["names"], options["maps"]), out)
     elif out:
         own = {name: options[name] for name in ("images", "id", "label", "sheet", "maps")}
+        own["images"] = by_view_name(own["images"], "--images") if named else own["images"]
         own["mask"] = next(iter(options["mask"]), None)
         own["keep"] = [name.strip() for names in options["keep"] for name in names.split(",")]
         _write(file_rows(loaded, paths[0], corrections, inputs=inputs, **own), out, paths[0])
     elif loaded.card.config.kind.oracle and not corrections:
         raise UserError(f"{model} reads recorded concepts and no image. Give them with --set.")
     else:
+        images = by_view_name(paths, "The image") if named else paths
         answer = predict(
-            loaded, paths, corrections, options["mask"], inputs=inputs, maps=options["maps"]
+            loaded, images, corrections, options["mask"], inputs=inputs, maps=options["maps"]
         )
         click.echo(_json(answer) if options["as_json"] else describe_answer(answer))
     if options["maps"]:

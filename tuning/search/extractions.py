@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.encoders.pretrained import RADIOMICS, TINY
+from cbmtune.cbm.registry import EMBEDDINGS
 from cbmtune.cluster.runtime.connect import Cluster
 from cbmtune.tuning.outputs.progress import say
 from cbmtune.tuning.search.tasks import FeatureTask, Outcome, TrialResources
@@ -90,7 +91,7 @@ class Extractions:
 
 def suits_gpu(config: Config) -> bool:
     """Whether a GPU extracts a configuration's features faster than a CPU."""
-    return config.encoder not in (TINY, RADIOMICS)
+    return config.encoder not in (TINY, RADIOMICS, EMBEDDINGS)
 
 
 @lru_cache(1024)

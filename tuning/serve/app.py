@@ -15,10 +15,11 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from cbmtune.cbm.maps.drawing import is_two_sided
+from cbmtune.cbm.saved.card import Card
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import StorageError, UserError
 from cbmtune.datasets.images.frames import File
-from cbmtune.tuning.serve.cases import Cases, NotFound
+from cbmtune.tuning.serve.cases import Cases, NotFound, Upload
 from cbmtune.tuning.serve.gallery import Listing, Query, place_of
 from cbmtune.tuning.serve.guard import RequireToken
 
@@ -67,6 +68,8 @@ class _Api:
             "two_sided": [own.name for own in card.meaning.concepts if is_two_sided(own)],
             "threshold": card.decision.threshold,
             "needs_masks": card.needs_masks,
+            "views": card.meaning.views,
+            "embeddings": bool(card.embeddings),
             "upload_bytes": upload_bytes,
             "split": gallery.subjects.dataset.split if gallery else None,
             "notes": gallery.subjects.notes if gallery else [],
@@ -102,20 +105,23 @@ class _Api:
 
     async def upload(self, request: Request) -> Response:
         async with request.form(max_files=_MOST_FILES) as form:
-            files, inputs = await _subject_files(form, "inputs"), _field(form, "inputs")
-        return _json(await run_in_threadpool(self.cases.upload, *files, inputs))
+            files, inputs = (
+                await _subject_files(form, self.cases.model.card, "inputs"),
+                _field(form, "inputs"),
+            )
+        return _json(await run_in_threadpool(self.cases.upload, files, inputs))
 
     async def predict(self, request: Request) -> Response:
         async with request.form(max_files=_MOST_FILES) as form:
-            files = await _subject_files(form, "inputs", "set")
+            files = await _subject_files(form, self.cases.model.card, "inputs", "set")
             inputs, changes = _field(form, "inputs"), _field(form, "set")
         given = {name: own for name, own in changes.items() if own is not None}
-        return _json(await run_in_threadpool(self.cases.predict, *files, inputs, given))
+        return _json(await run_in_threadpool(self.cases.predict, files, inputs, given))
 
 
-async def _subject_files(form: FormData, *others: str) -> tuple[list[File], list[File]]:
-    """The form's images and masks. A file's name is only shown, and never opened."""
-    files: dict[str, list[File]] = {"image": [], "mask": []}
+async def _subject_files(form: FormData, card: Card, *others: str) -> Upload:
+    """The form's images, named views and masks. A file's name is only shown, and never opened."""
+    files: dict[str, list[File]] = {name: [] for name in ("image", *card.meaning.views, "mask")}
     for name, part in form.multi_items():
         place_of(name, [*files, *others], "field")
         if name in files:
@@ -123,9 +129,12 @@ async def _subject_files(form: FormData, *others: str) -> tuple[list[File], list
                 raise UserError(f"`{name}` is text. Send the file, as curl -F {name}=@FILE does.")
             shown = PureWindowsPath(part.filename or "").name or name
             files[name].append(File(Path(shown), await part.read()))
-    if not files["image"]:
-        raise UserError("No image came. Send a multipart form with a file named `image`.")
-    return files["image"], files["mask"]
+    masks = files.pop("mask")
+    if not any(files.values()):
+        fields = "` or `".join(card.meaning.views or ["image"])
+        raise UserError(f"No image came. Send a multipart form with a file named `{fields}`.")
+    names = ["" if name == "image" else name for name, own in files.items() for _ in own]
+    return Upload([file for own in files.values() for file in own], masks, names)
 
 
 def _field(form: FormData, name: str) -> dict[str, str | None]:

@@ -11,8 +11,8 @@ from threading import Lock
 
 import numpy as np
 
-from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.interventions.bottleneck import Ensemble
+from cbmtune.cbm.maps.attribution import require_maps
 from cbmtune.cbm.maps.drawing import Canvas, Picture, canvases, original_pictures, png
 from cbmtune.cbm.saved import inputs
 from cbmtune.cbm.saved.given_variables import (
@@ -23,6 +23,7 @@ from cbmtune.cbm.saved.given_variables import (
     variable_columns,
 )
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.saved.subject_views import SubjectViews, stored_views
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.format.manifest import digest
 from cbmtune.datasets.images.frames import File
@@ -42,8 +43,18 @@ class NotFound(UserError):
 
 
 @dataclass(frozen=True)
+class Upload:
+    """One subject's files."""
+
+    images: Sequence[File]
+    masks: Sequence[File]
+    names: Sequence[str]
+    """That of each image's views, or empty."""
+
+
+@dataclass(frozen=True)
 class Facts:
-    """What is known of a case without the model. An upload has only its id."""
+    """What is known of a case without the model. An upload has only its id and its views."""
 
     id: str
     label: str | None = None
@@ -51,14 +62,16 @@ class Facts:
     kept: dict[str, str] = field(default_factory=dict)
     fold: int | None = None
     """The fold whose model answers, counted from 1."""
+    views: Sequence[str] = ()
+    """The name of each picture, if the views are named."""
 
 
 @dataclass(frozen=True)
 class Case:
     facts: Facts
     model: Model
-    pixels: Array
-    """[V, S, S, 3 or 4] the views as the model reads them."""
+    pixels: SubjectViews
+    """The views as the model reads them."""
     pictures: Sequence[Picture]
     """A subject's stored views, or an upload's whole images."""
     ensemble: Ensemble
@@ -104,20 +117,17 @@ class Cases:
         self.thumbnail = lru_cache(_THUMBNAILS)(self._thumbnail)
         self._encoding, self._saving = Lock(), Lock()
 
-    def predict(
-        self,
-        images: Sequence[File],
-        masks: Sequence[File],
-        variables: Typed,
-        corrections: Mapping[str, str],
-    ) -> Answer:
+    def predict(self, files: Upload, variables: Typed, corrections: Mapping[str, str]) -> Answer:
         """The answer for a subject's files, of which nothing is kept."""
-        return self._read_files(images, masks, variables).answer(corrections)
+        return self._read_files(files, variables).answer(corrections)
 
-    def upload(self, images: Sequence[File], masks: Sequence[File], variables: Typed) -> CaseAnswer:
+    def upload(self, files: Upload, variables: Typed) -> CaseAnswer:
         """Open a subject's files as a case. The same files get the same key, and corrections."""
-        key = digest([hashlib.sha256(own.content or b"").hexdigest() for own in (*images, *masks)])
-        case = self._read_files(images, masks, variables)
+        contents = (own.content or b"" for own in (*files.images, *files.masks))
+        key = digest(
+            [hashlib.sha256(own).hexdigest() for own in contents], *filter(None, files.names)
+        )
+        case = self._read_files(files, variables)
         with self._saving:
             others = [item for item in self._uploads.items() if item[0] != key]
             self._uploads = dict([*others, (key, case)][-_UPLOADS:])
@@ -140,6 +150,8 @@ class Cases:
     def picture(self, key: str, view: int, column: str | None) -> bytes:
         """A view as a PNG file, under the map of a concept column if one is named."""
         case, card = self._case(key), self.model.card
+        if card.embeddings:
+            require_maps(card)
         if view >= len(case.pictures):
             raise NotFound(f"The case has no view {view}. They are counted from 0.")
         if column is None:
@@ -218,31 +230,35 @@ class Cases:
             fold=None if folds is None else int(folds[at]) + 1,
         )
         model = self.model if folds is None else fold_model(self.model, folds[at])
-        pixels = dataset.decoder(*card.config.framing)(start, stop)
+        [pixels] = stored_views(card, dataset, [at])
+        names = [
+            dataset.schema.views[n] for n in dataset.view_names[start:stop] if dataset.schema.views
+        ]
         pictures = [
             # The copy reads the file to its end, which threads could not do together.
             Picture(facts.id, view.copy(), [placement(view.size, dataset.preparation)])
-            for view in dataset.pictures(start, stop)
+            for view in (() if card.embeddings else dataset.pictures(start, stop))
         ]
         readings = stored_readings(card, dataset.variables[at])
-        return self._encode(facts, model, pixels, pictures, readings)
+        return self._encode(replace(facts, views=names), model, pixels, pictures, readings)
 
-    def _read_files(self, images: Sequence[File], masks: Sequence[File], variables: Typed) -> Case:
-        card = self.model.card
+    def _read_files(self, files: Upload, variables: Typed) -> Case:
+        card, images, masks = self.model.card, files.images, files.masks
         readings = read_variables(card, variables)
         if card.needs_masks and not masks:
             raise UserError("This model needs each image's mask. Send the masks with the images.")
-        sources = inputs.one_subject(card, images, masks)
+        sources = inputs.one_subject(card, images, masks, names=files.names)
         pixels = inputs.from_files(card, sources)
-        facts = Facts("; ".join(str(image.path) for image in images))
-        pictures = list(original_pictures(card, sources))
+        named = [(own.name, each) for own in sources for each in original_pictures(card, [own])]
+        names, pictures = [name for name, _ in named if name], [each for _, each in named]
+        facts = Facts("; ".join(str(image.path) for image in images), views=names)
         return self._encode(facts, self.model, pixels, pictures, readings)
 
     def _encode(
         self,
         facts: Facts,
         model: Model,
-        pixels: Array,
+        pixels: SubjectViews,
         pictures: list[Picture],
         readings: dict[str, Reading],
     ) -> Case:
@@ -254,6 +270,7 @@ class Cases:
     def _thumbnail(self, key: str) -> bytes:
         gallery, at = self._find(key)
         dataset = gallery.subjects.dataset
+        dataset.require_images("A thumbnail")
         [picture] = dataset.pictures(first := int(dataset.offsets[at]), first + 1)
         picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         picture.save(file := io.BytesIO(), "JPEG", quality=88)

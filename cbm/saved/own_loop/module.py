@@ -69,8 +69,10 @@ class ConceptModel(nn.Module):
                 rows = self.heads.readout(rows[None])[0]
         present = torch.arange(int(counts.max()), device=device) < counts[:, None]
         places, subjects = present.T.nonzero(as_tuple=True)  # The encoders want them by place.
-        rows = rows[(counts.cumsum(0) - counts)[subjects] + places]
-        vectors = self.encoder(rows, places.cpu().numpy(), generator)
+        order = (counts.cumsum(0) - counts)[subjects] + places
+        if self.config.fuses_by_name:
+            present = present.long().index_put((subjects, places), 1 + batch.names[order])
+        vectors = self.encoder(rows[order], places.cpu().numpy(), generator)
         views = vectors.new_zeros(*present.shape, *vectors.shape[1:])
         views, dropout = views.index_put((subjects, places), vectors), None
         if learning and self.config.dropout:

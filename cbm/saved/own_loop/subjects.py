@@ -19,6 +19,8 @@ class Batch(NamedTuple):
     """[V, ...] each subject's views in turn: uint8 pixels [V, S, S, 3 or 4], or cached features."""
     counts: Tensor
     """[B] how many of `views` each subject has."""
+    names: Tensor
+    """[V] each view's place in the schema's `views`, or 0 if the model does not fuse by name."""
     labels: Tensor
     """[B] the number of each subject's class."""
     concepts: Tensor
@@ -45,6 +47,8 @@ class Subjects(torch.utils.data.Dataset[Batch]):
         self.variables = torch.tensor(dataset.variables)
         self._noise = torch.from_numpy(label_noise(dataset, noise))
         self._rows, self._offsets = feed.rows, feed.offsets
+        names = np.zeros(feed.offsets[-1], np.int64) if feed.names is None else feed.names
+        self._names = torch.tensor(names)
         self._counts, self._draws = torch.tensor(feed.counts), feed.draws
 
     def __len__(self) -> int:
@@ -55,8 +59,10 @@ class Subjects(torch.utils.data.Dataset[Batch]):
         copy = 1 + int(torch.randint(self._draws, ())) if self._draws else 0
         first = self._offsets[index] + copy * self._offsets[-1]
         views = np.array(self._rows[first : first + int(self._counts[index])])
-        rest = self._counts, self.labels, self.concepts, self.variables, self._noise
-        return Batch(torch.from_numpy(views), *(each[index, None].clone() for each in rest))
+        each = self._counts, self.labels, self.concepts, self.variables, self._noise
+        counts, *rest = (own[index, None].clone() for own in each)
+        names = self._names[self._offsets[index] :][: len(views)].clone()
+        return Batch(torch.from_numpy(views), counts, names, *rest)
 
     @staticmethod
     def collate(subjects: Sequence[Batch]) -> Batch:

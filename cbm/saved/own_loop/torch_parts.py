@@ -76,7 +76,8 @@ class TorchParts:
             feed = inputs.read_feed(inputs.readings(config, self._pretrained), [fitted])
         else:
             feed = inputs.feed(config, self._pretrained)
-        return Subjects(inputs.dataset, feed.for_fusion(config.fusion), config.concept_noise)
+        feed = feed.for_fusion(config, inputs.dataset.view_names)
+        return Subjects(inputs.dataset, feed, config.concept_noise)
 
     def save(self, out: str | Path, overwrite: bool = False) -> Model:
         """Save the module as a model, which every command takes. It has no calibration."""

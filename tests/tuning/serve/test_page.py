@@ -131,3 +131,21 @@ def test_clinical_variables_are_among_the_reasons_and_asked_for(
     page.get_by_role("button", name="Predict").click()
     cells = ["75", f"{expected.contributions['age']:+.2f}", "Not known", "+0.00"]
     expect(page.locator("#inputs td")).to_have_text(cells)
+
+
+def test_named_views_and_embeddings(train_paired, embedded, embedding_model, serve, page, tmp_path):
+    errors = []
+    page.on("pageerror", errors.append)
+    page.goto(serve(train_paired(model="ridge")).server.link)
+    page.locator("#new").click()
+    page.get_by_label("Its photo images").set_input_files(tmp_path / "paired/0_photo.png")
+    page.locator("#send").click()
+    expect(page.locator("#caption")).to_contain_text("View 1 of 1 (photo)")
+
+    page.goto(serve(embedding_model).server.link)
+    page.locator(".card").first.click()
+    expect(page.locator("#caption")).to_contain_text("no image and no map")
+    page.locator("#rows select").select_option("yes")
+    expect(page.locator("#saved")).to_have_text("Saved")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    assert not errors

@@ -60,6 +60,7 @@ function correct(changes) {
 }
 
 function maps() {
+  if (about.embeddings) return [];
   return rows.map(({ concept: { name, kind, values } }) => {
     const { answer } = shown, predicted = (answer.before ?? answer).concepts[name].value;
     const seen = about.two_sided.includes(name) ? predicted : values[1];

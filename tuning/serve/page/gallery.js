@@ -102,7 +102,7 @@ function card(subject, image) {
   const link = element(
     "a",
     { href: `#case=${subject.key}`, className: "card" },
-    image(`cases/${subject.key}/thumbnail`),
+    !about.embeddings && image(`cases/${subject.key}/thumbnail`),
     span("name", element("b", {}, subject.id), span(right ? "tag right" : "tag wrong", right ? "right" : "wrong")),
     span("line", span("soft", "Is "), subject.label),
     span("line", span("soft", "Called "), subject.prediction),

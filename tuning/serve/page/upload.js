@@ -13,7 +13,13 @@ function variableControl({ kind, values }) {
 }
 
 export function setUpUploads(about, openCase) {
-  const { image, mask } = form.elements;
+  const { mask } = form.elements, noun = about.embeddings ? "embeddings (.npy)" : "images";
+  const named = about.views.length > 0;
+  const fields = (named ? about.views : ["image"]).map((name) =>
+    element("input", { name, type: "file", multiple: true, required: !named }),
+  );
+  const [image] = fields;
+  $("files").replaceChildren(...fields.map((own) => element("label", {}, `Its ${named ? `${own.name} ` : ""}${noun} `, own)));
   mask.required = about.needs_masks;
   mask.disabled = mask.parentElement.hidden = !about.needs_masks;
   const controls = about.inputs.map(variableControl);
@@ -27,6 +33,7 @@ export function setUpUploads(about, openCase) {
 
   async function send() {
     const body = new FormData(form);
+    for (const own of fields) if (!own.files.length) body.delete(own.name);
     const bytes = [...body.values()].reduce((sum, file) => sum + file.size, 0);
     if (bytes > about.upload_bytes) {
       throw new Error(`These files are over the server's limit of ${about.upload_bytes / 1e6} MB. See --upload-mb.`);
@@ -59,6 +66,7 @@ export function setUpUploads(about, openCase) {
     document.body.classList.remove("dropping");
     if (!isFileDrop(event)) return;
     event.preventDefault();
+    if (named) return $("upload").open || open(); // Only the reader knows which view a file is.
     // A model that needs masks takes them in a second drop.
     const field = $("upload").open && mask.required && image.files.length && !mask.files.length ? mask : image;
     if (field === image) open();

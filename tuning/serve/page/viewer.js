@@ -4,15 +4,17 @@ import { lazyImages, loadImage, onlyLatest } from "./api.js";
 import { $, complain, element, span } from "./dom.js";
 
 const restartPicture = onlyLatest(), restartViews = onlyLatest(), restartMaps = onlyLatest();
-let key, views, view, maps, chosen, last;
+let key, views, names, view, maps, chosen, last;
 
 /** `offered` lists the maps, each with its concept's `name`, a `value` and their `column`. */
 export function showViews(found, offered) {
   [key, views, view, maps, chosen, last] = [found.key, found.views, 0, offered, null, null];
+  names = found.facts.views;
+  $("picture").hidden = !views;
   $("picture").removeAttribute("src"); // The previous subject must never stand beside this answer.
   const image = lazyImages(restartViews());
   const numbers = views > 1 ? [...Array(views).keys()] : [];
-  $("views").replaceChildren(...numbers.map((n) => tile(image(path(n)), () => chooseView(n), `View ${n + 1}`)));
+  $("views").replaceChildren(...numbers.map((n) => tile(image(path(n)), () => chooseView(n), names[n] ?? `View ${n + 1}`)));
   chooseView(0);
 }
 
@@ -37,11 +39,15 @@ function chooseView(number) {
 }
 
 function draw() {
+  if (!views) {
+    $("caption").textContent = "This model reads embeddings, so there is no image and no map to show.";
+    return;
+  }
   const map = maps.find((own) => own.name === chosen);
-  $("picture").alt = `View ${view + 1} of ${views}`;
+  $("picture").alt = `View ${view + 1} of ${views}${names[view] ? ` (${names[view]})` : ""}`;
   $("caption").textContent = map
     ? `Map of ${map.name}: ${map.value}. A doubted finding is faint.`
-    : `View ${view + 1} of ${views}${maps.length ? ". Choose a finding to see its map." : ""}`;
+    : `${$("picture").alt}${maps.length ? ". Choose a finding to see its map." : ""}`;
   [...$("views").children].forEach((button, at) => (button.ariaPressed = at === view));
   [...$("maps").children].forEach((button, at) => (button.ariaPressed = maps[at] === map));
   loadImage($("picture"), path(view, map), restartPicture()).catch(complain);
