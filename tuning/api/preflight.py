@@ -23,7 +23,7 @@ from cbmtune.tuning.api.origin import FEATURES, read_origin
 from cbmtune.tuning.search.first import inherited, named
 from cbmtune.tuning.search.grid_sampler import named_points
 from cbmtune.tuning.spec.defaults import Defaults, defaults_for
-from cbmtune.tuning.spec.space import Space
+from cbmtune.tuning.spec.space import Choice, Space
 from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state.run import Run
 from cbmtune.tuning.state.searches import Origin
@@ -148,7 +148,10 @@ def _weights(
     names = {changes["encoder"] for changes in defaults.finalists if "encoder" in changes}
     needs_clip, code, classes = False, {}, len(dataset.schema.classes)
     whole = Space(spec.space, defaults.space, classes)
-    require_suited({name: whole.listed(name) for name in spec.space}, dataset)
+    asked = ((name, whole.dimensions[name]) for name in (*spec.space, "encoder"))
+    require_suited(
+        {n: d.values if isinstance(d, Choice) else (d.low, d.high) for n, d in asked}, dataset
+    )
     for settings in spec.first:
         require_suited({name: [value] for name, value in settings.items()}, dataset)
     given = [named(settings, whole) for settings in spec.first]
