@@ -4,24 +4,33 @@
 
 FOLDER holds `wbcatt/`, with its three tables and the images that they name. Each import is timed
 as a whole command. The larger set is made of shifted copies, so that no two images are identical.
+
+Each size is imported in every form: a table for each split, two tables with lists of the splits,
+two named views for each subject, and an embedding of 2,048 random numbers for each image.
 """
 
 import argparse
 import csv
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
+import pyarrow as pa
 from PIL import Image, ImageChops
+from pyarrow.parquet import write_table
 
 SPLITS = ("train", "val", "test")
+WIDTH = 2048
 COMMAND = "from cbmtune.tuning.cli.data import import_command; import_command()"
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -30,12 +39,14 @@ Row = dict[str, str]
 
 @dataclass(frozen=True)
 class Measurement:
+    form: str
     images: int
     seconds: float
     peak_bytes: int
 
     def __str__(self) -> str:
-        return f"{self.images:>9,} images {self.seconds:7.1f} s {self.peak_bytes / 1e6:7,.0f} MB"
+        taken = f"{self.seconds:7.1f} s {self.peak_bytes / 1e6:7,.0f} MB"
+        return f"{self.form:22}{self.images:>9,} views {taken}"
 
 
 def read_tables(source: Path, most: int | None) -> dict[str, list[Row]]:
@@ -59,21 +70,56 @@ def multiplied(rows: list[Row], times: int, folder: Path) -> list[Row]:
         return [copy for each in pool.map(copies, rows) for copy in each]
 
 
-def measure(tables: dict[str, list[Row]], folder: Path) -> Measurement:
-    """Run the import, sampling the resident memory of it and of all that it starts."""
+def written(path: Path, rows: list[Row]) -> str:
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return str(path)
+
+
+def forms(tables: dict[str, list[Row]], folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each form of import, with the arguments that name its files."""
+    rows, images = [row for own in tables.values() for row in own], ["--images", "{path}"]
+    named = [f"{split}={written(folder / f'{split}.csv', own)}" for split, own in tables.items()]
+    yield "a table for each split", [*named, *images]
+
+    lists = []
+    for split, own in tables.items():
+        (folder / f"{split}.txt").write_text("\n".join(row["path"] for row in own))
+        lists += ["--split-list", f"{split}={folder / split}.txt"]
+    halves = [written(folder / f"half{at}.csv", rows[at::2]) for at in (0, 1)]
+    yield "two tables and lists", [*halves, *lists, *images]
+
+    pairs = [a | {"second": b["path"]} for a, b in zip(rows[::2], rows[1::2], strict=False)]
+    views = ["--images", "first={path}", "--images", "second={second}"]
+    yield "named views", [written(folder / "pairs.csv", pairs), *views]
+
+    whole = [written(folder / "whole.csv", rows), "--id", "path", "--embeddings"]
+    vectors = np.random.default_rng(0).standard_normal((len(rows), WIDTH), np.float32)
+    np.save(folder / "embeddings.npy", vectors)
+    yield "embeddings, .npy", [*whole, str(folder / "embeddings.npy")]
+
+    column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), WIDTH)
+    table = pa.table({"path": [row["path"] for row in rows], "embedding": column})
+    write_table(table, folder / "embeddings.parquet")
+    yield "embeddings, Parquet", [*whole, str(folder / "embeddings.parquet")]
+
+
+def measure_forms(tables: dict[str, list[Row]], folder: Path) -> list[Measurement]:
     folder.mkdir()
-    columns = list(tables["train"][0])
-    for split, rows in tables.items():
-        with (folder / f"{split}.csv").open("w", newline="") as file:
-            writer = csv.DictWriter(file, columns)
-            writer.writeheader()
-            writer.writerows(rows)
-    concepts = ",".join(name for name in columns if name not in ("img_name", "label", "path"))
-    arguments = [
-        *(f"{split}={folder / split}.csv" for split in tables),
-        *("--images", "{path}", "--label", "label", "--concepts", concepts),
-        *("--out", str(folder / "data")),
-    ]
+    concepts = (name for name in tables["train"][0] if name not in ("img_name", "label", "path"))
+    common = ["--label", "label", "--concepts", ",".join(concepts), "--out", str(folder / "data")]
+    found = []
+    for form, arguments in forms(tables, folder):
+        found.append(measure(form, sum(map(len, tables.values())), [*arguments, *common]))
+        print(found[-1], flush=True)
+        shutil.rmtree(folder / "data")
+    return found
+
+
+def measure(form: str, images: int, arguments: list[str]) -> Measurement:
+    """Run the import, sampling the resident memory of it and of all that it starts."""
     start, peak = time.perf_counter(), 0
     process = psutil.Popen(
         [sys.executable, "-c", COMMAND, *arguments], cwd=ROOT, stdout=subprocess.DEVNULL
@@ -85,7 +131,7 @@ def measure(tables: dict[str, list[Row]], folder: Path) -> Measurement:
         time.sleep(0.05)
     if process.returncode:
         sys.exit("The import failed.")
-    return Measurement(sum(map(len, tables.values())), time.perf_counter() - start, peak)
+    return Measurement(form, images, time.perf_counter() - start, peak)
 
 
 def main() -> None:
@@ -101,11 +147,12 @@ def main() -> None:
     tables = read_tables(Path(data).resolve() / "wbcatt", arguments.rows)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        print(small := measure(tables, scratch / "small"), flush=True)
+        small = measure_forms(tables, scratch / "small")
         larger = {key: multiplied(rows, arguments.times, scratch) for key, rows in tables.items()}
-        print(large := measure(larger, scratch / "large"))
-    ratio = large.seconds / small.seconds
-    print(f"{arguments.times} times the images took {ratio:.1f} times as long.")
+        large = measure_forms(larger, scratch / "large")
+    for one, other in zip(small, large, strict=True):
+        ratio = other.seconds / one.seconds
+        print(f"{one.form}: {arguments.times} times the views took {ratio:.1f} times as long.")
 
 
 if __name__ == "__main__":
