@@ -135,7 +135,9 @@ def check_dataset(card: Card, dataset: Dataset) -> list[str]:
     _require_same_views(card, dataset)
     nothing = [np.empty(0)] * len(dataset)
     masks = dataset.subject_masks(outlines.SIZE) if card.outlines else nothing
-    vectors = dataset.subject_pixels(*card.config.framing) if card.embeddings else nothing
+    vectors: Iterable[Array] = (
+        dataset.subject_pixels(*card.config.framing) if card.embeddings else nothing
+    )
     each = zip(np.diff(dataset.offsets), masks, vectors, strict=True)
     faults = [_fault(card, *own) for own in each]
     if len(unlike := np.flatnonzero(list(map(bool, faults)))) > _MOST_UNLIKE * len(dataset):
