@@ -30,6 +30,7 @@ EXPECTED = {
     "encoder": (["resnet18.tv_in1k", "tiny"], ENCODER),
     "finetune": (["none", "last", "all"], FEATURES),
     "encoders": (["shared", "per-view"], SHAPE),
+    "by_name": ([False, True], SHAPE),
     "batchnorm": (["train", "frozen"], ENCODER),
     "encoder_lr_scale": ([1.0, 0.1], SHAPE),
     "average": ([False, True], SHAPE),
@@ -105,6 +106,7 @@ def has_effect(name, config):
     return name not in MODELS[config.model].fixed and {
         "training": config.model in ("mvcbm", "cbm", "single-cbm"),
         **dict.fromkeys(["encoders", "batchnorm", "encoder_lr_scale", "average"], not frozen),
+        "by_name": config.fusion == "mean" and (frozen or config.encoders == "shared"),
         "mirror": config.finetune != "last",
         **dict.fromkeys(["depths", "projection"], frozen),
         **dict.fromkeys(["pooling", "focus_grid"], frozen and config.depths > 0),

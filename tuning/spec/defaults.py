@@ -9,7 +9,8 @@ import numpy as np
 from cbmtune.cbm.encoders.pretrained import RADIOMICS, TINY
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.precision import Precision
-from cbmtune.cbm.registry import INPUTS_ONLY, Value, model_kind
+from cbmtune.cbm.registry import EMBEDDINGS, INPUTS_ONLY, Value, model_kind
+from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 from cbmtune.tuning.spec.space import Space
 from cbmtune.tuning.spec.sweep_spec import Spec
@@ -24,7 +25,17 @@ _PIXELS_PER_CPU = 4000 * 224**2
 _GRID_BYTES, _PATCH_BYTES = 10**10, 3072
 """The most cache that a focus may take, and what a patch of the strong encoder takes."""
 _FEATURE_SETTINGS = frozenset(
-    {"encoder", "size", "zoom", "mirror", "silhouette", "depths", "pooling", "focus_grid"}
+    {
+        "encoder",
+        "size",
+        "zoom",
+        "mirror",
+        "silhouette",
+        "depths",
+        "pooling",
+        "focus_grid",
+        "by_name",
+    }
 )
 _SUBJECT_EPOCHS = 800_000
 """Heads train for fewer epochs on large data, so that they see about this many subjects."""
@@ -70,9 +81,21 @@ def defaults_for(
         "batch": 16 if len(dataset) < 2000 else 64 if len(dataset) < 20_000 else 256,
         "epochs": {"range": [5, 40]},
     }
+    if embeddings := bool(dataset.preparation.embedding):
+        space["encoder"] = EMBEDDINGS
+        del space["size"]
     if spec.sampler == "grid":
         return Defaults(space, [], [])
     space |= _heads(spec, np.diff(dataset.offsets).max() > 1, tiny, len(dataset))
+    if len(dataset.schema.views) > 1:
+        space["by_name"] = [True, False]
+    if embeddings:
+        if spec.finalists:
+            raise UserError(
+                f"finalists are fine-tuned, but {dataset.uri} holds embeddings. Leave it out."
+            )
+        space |= {} if "standardise" in spec.space else _projection(space, dataset)
+        return Defaults(space, [], _references(spec, dataset))
     chooses_features = not (tiny or spec.space.keys() & {"encoder", "size", "finetune"})
     if chooses_features:
         space |= _features(views, dataset.preparation.cut, cpus, gpus > 0)
@@ -158,6 +181,14 @@ def _pooling(spec: Spec, defaults: dict[str, Any], dataset: Dataset) -> dict[str
         "depths": 4,
         "pooling": poolings,
         "focus_grid": int(np.clip(side, 4, 16)) * ("focus" in chosen),
-        "projection": 64 if len(dataset) < 1000 else 128,
-        "batch": max(32, defaults["batch"]),  # Heads on a projection take few steps to learn.
+        **_projection(defaults, dataset),
     }
+
+
+def _projection(defaults: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """The principal components that trained heads read. Short embeddings are read whole."""
+    count, embedding = 64 if len(dataset) < 1000 else 128, dataset.preparation.embedding
+    if embedding and embedding.width <= count:
+        return {}
+    # Heads on a projection take few steps to learn.
+    return {"projection": count, "batch": max(32, defaults["batch"])}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cbmtune.cbm.registry import Settings
+from cbmtune.cbm.registry import EMBEDDINGS, Settings
 from cbmtune.tuning.outputs.text import counted
 from cbmtune.tuning.report.blocks import Block, Cell, Section, Table, Text
 from cbmtune.tuning.report.sections.history import objective_text, rule_text
@@ -66,9 +66,10 @@ def _data(source: Source) -> Iterator[str]:
         classes, groups = dataset.schema.classes, len(np.unique(dataset.groups))
         sizes = zip(classes, np.bincount(dataset.labels, minlength=len(classes)), strict=True)
         named = listing(f"“{name}” (n = {size:,})" for name, size in sizes)
+        view = "precomputed embedding" if dataset.preparation.embedding else "image"
         details = (
             f" in {counted(groups, 'group')}" * (groups < len(dataset))
-            + f", with {counted(int(dataset.offsets[-1]), 'image')}, "
+            + f", with {counted(int(dataset.offsets[-1]), view)}, "
             + f"{counted(len(dataset.schema.concepts), 'concept')} and "
             + (
                 f"the classes {named}"
@@ -160,7 +161,7 @@ def _result(source: Source) -> Iterator[str]:
         return
     encoder = winner.settings.get("encoder")
     trained = "frozen" if winner.config.finetune == "none" else "fine-tuned"
-    on = f" on a {trained} {encoder} encoder" if encoder else ""
+    on = f" on a {trained} {encoder} encoder" if encoder not in (None, EMBEDDINGS) else ""
     yield f"The selected configuration was {winner.name}{on}, with the settings in the table."
     if len(winner.listed) > 1:
         counts = listing(map(str, winner.listed))
@@ -189,7 +190,8 @@ def _result(source: Source) -> Iterator[str]:
 
 def _software(source: Source) -> Iterator[str]:
     versions = listing(f"{name} {version}" for name, version in source.summary.versions.items())
-    yield f"We used {versions}, with the encoder in {source.summary.precision}."
+    encodes = not (source.dataset and source.dataset.preparation.embedding)
+    yield f"We used {versions}{f', with the encoder in {source.summary.precision}' * encodes}."
 
 
 def _interval(ends: tuple[float, float]) -> str:
