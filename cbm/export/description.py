@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from cbmtune.cbm.export.network import view_slots
 from cbmtune.cbm.saved.card import Card
+from cbmtune.cbm.saved.network import view_slots
 from cbmtune.datasets.images.preparation import PATCH_CANVAS, PATCH_SIDE
 from cbmtune.datasets.images.steps import Preparation
 from cbmtune.datasets.schema import Concept, Frozen
@@ -15,10 +15,7 @@ class Agreement(Frozen):
     """The largest difference between a probability of the graph and that of `predict`."""
 
     inputs: str
-    float32: float
-    """From the model when it computes in float32, as the graph does."""
-    bfloat16: float | None
-    """From the model as it is stored, if that computes in bfloat16."""
+    difference: float
 
 
 class Export(Frozen):

@@ -5,15 +5,14 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 
 from cbmtune.cbm.encoders.pretrained import RADIOMICS
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.export.network import Network, view_slots
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.saved.network import view_slots
 from cbmtune.cbm.saved.subject_views import NamedViews, SubjectViews
 from cbmtune.cluster.errors import UserError
 
@@ -32,20 +31,8 @@ Case = tuple[SubjectViews, Array, Array]
 """One subject's views, corrections and clinical variables. A graph may lack the last."""
 
 
-def in_float32(model: Model) -> Model:
-    """A copy on the CPU that computes in float32. ONNX Runtime has no bfloat16 there."""
-    members = copy.deepcopy(model.members)
-    for member in members:
-        member.heads.cpu().requires_grad_(False)
-        for encoder in member.encoder.cpu().requires_grad_(False).each:
-            encoder.precision = "float32"
-    card = model.card.model_copy(update={"precision": "float32"})
-    return replace(model, card=card, members=members)
-
-
 def to_onnx(model: Model) -> bytes:
-    """The graph of a model from `in_float32`."""
-    card, network = model.card, Network(model).eval()
+    card, network = model.card, copy.deepcopy(model.network).cpu().requires_grad_(False).eval()
     if card.architecture == RADIOMICS:
         raise _refusal("its radiomic features are computed by scikit-image, and not by a network")
     config, views = card.config, min(2, view_slots(card) or 2)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 from scipy.special import expit, softmax
-from torch import Tensor
+from torch import Tensor, nn
 
 from cbmtune.cbm.config import Config
 from cbmtune.cbm.evaluation.calibration import FLOOR, Calibrator
@@ -158,20 +158,9 @@ class Bottleneck:
     def dropped(self) -> Array:
         return self.logits.dropped
 
-    @torch.no_grad()
     def predict(self, known: Array | None = None) -> Prediction:
-        """The prediction when `known` [K] or [n, K] replaces the concepts where it is not NaN."""
-        logits = self.logits
-        known = np.broadcast_to(np.nan if known is None else known, logits.concepts.shape)
-        if not np.isnan(known).all():
-            values = self.as_inputs(known)
-            parts = [slice(start, start + _AT_ONCE) for start in range(0, len(known), _AT_ONCE)]
-            outs = [self.head(_outputs(logits.of(part)), values[None, part]) for part in parts]
-            concepts = torch.cat([out.concepts[0] for out in outs]).numpy()
-            classes = torch.cat([out.classes[0] for out in outs]).numpy()
-            logits = Logits(concepts, logits.side, classes, logits.dropped)
-        own = self.scale.values(_double(logits.concepts), _double(known), self.schema)
-        return Prediction(softmax(logits.classes, -1), own.float().numpy())
+        """This member's own prediction, with no calibration."""
+        return Ensemble([self], Calibrator()).predict(known)
 
     def as_inputs(self, known: Array) -> Tensor:
         return self.scale.inputs(_double(known), self.schema).float()
@@ -231,6 +220,36 @@ class Bottleneck:
             return np.asarray(sum(gradient[0].abs() for gradient in each))
 
 
+class TargetHeads(nn.Module):
+    """What lies above the bottleneck: corrections, target heads, calibration and the mean."""
+
+    def __init__(
+        self,
+        heads: Sequence[TargetHead],
+        scales: Sequence[Scale],
+        schema: Schema,
+        calibrator: Calibrator,
+    ) -> None:
+        super().__init__()
+        self.heads, self.registered = heads, nn.ModuleList(heads)
+        self.scales, self.schema, self.calibrator = scales, schema, calibrator
+
+    def forward(self, outs: Sequence[Outputs], known: Tensor) -> tuple[Tensor, Tensor]:
+        """Class probabilities and concept values [1, n, ...], in the type of `known` [1, n, K].
+
+        `outs` are each member's outputs without corrections.
+        """
+        is_corrected = torch.compiler.is_exporting() or not known.isnan().all()
+        classes, concepts = [], []
+        for head, scale, out in zip(self.heads, self.scales, outs, strict=True):
+            if is_corrected:
+                out = head(out, scale.inputs(known, self.schema).float())
+            assert out.classes is not None
+            classes.append(out.classes.to(known.dtype).softmax(-1))
+            concepts.append(scale.values(out.concepts.to(known.dtype), known, self.schema))
+        return calibrated_mean(torch.stack(classes), self.calibrator), torch.stack(concepts).mean(0)
+
+
 @dataclass(frozen=True)
 class Ensemble:
     """The members' bottlenecks for the same subjects. Answers are calibrated, then averaged."""
@@ -250,16 +269,31 @@ class Ensemble:
         members = [replace(own, logits=own.logits.of(subjects)) for own in self.members]
         return replace(self, members=members)
 
+    @torch.no_grad()
     def predict(self, known: Array | None = None) -> Prediction:
-        return self._averaged([member.predict(known) for member in self.members])
+        """The prediction when `known` [K] or [n, K] replaces the concepts where it is not NaN."""
+        members = self.members
+        heads, scales = [own.head for own in members], [own.scale for own in members]
+        targets = TargetHeads(heads, scales, self.schema, self.decision)
+        known = np.broadcast_to(
+            np.nan if known is None else known, members[0].logits.concepts.shape
+        )
+        parts = [slice(start, start + _AT_ONCE) for start in range(0, len(known) or 1, _AT_ONCE)]
+        each = (
+            targets([_outputs(own.logits.of(part)) for own in members], _double(known[None, part]))
+            for part in parts
+        )
+        classes, concepts = (torch.cat(own, 1)[0] for own in zip(*each, strict=True))
+        return Prediction(self._rounded(classes), concepts.float().numpy())
 
     def predict_hard(self) -> Prediction:
-        return self._averaged([member.predict_hard() for member in self.members])
+        each = [member.predict_hard() for member in self.members]
+        classes = calibrated_mean(_double([own.classes for own in each]), self.decision)
+        return Prediction(self._rounded(classes), _mean([own.concepts for own in each]))
 
-    def _averaged(self, each: Sequence[Prediction]) -> Prediction:
-        classes = calibrated_mean(_double([own.classes for own in each]), self.decision).numpy()
-        classes = classes if self.decision.calibration else classes.astype(each[0].classes.dtype)
-        return Prediction(classes, _mean([own.concepts for own in each]))
+    def _rounded(self, classes: Tensor) -> Array:
+        """Only calibrated probabilities, which meet a threshold, stay in float64."""
+        return (classes if self.decision.calibration else classes.float()).numpy()
 
     def weights(self) -> Array:
         return _mean([member.weights() for member in self.members])
@@ -291,4 +325,5 @@ def _tensor(values: Array) -> Tensor:
 
 
 def _outputs(logits: Logits) -> Outputs:
-    return Outputs(_tensor(logits.concepts), _tensor(logits.side) if logits.side.size else None)
+    side = _tensor(logits.side) if logits.side.shape[1] else None
+    return Outputs(_tensor(logits.concepts), side, classes=_tensor(logits.classes))

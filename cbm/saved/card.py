@@ -88,7 +88,7 @@ class Card(Frozen):
     architecture: str
     timm_config: TimmConfig = TimmConfig()
     precision: Precision = "float32"
-    """The encoder's, in training and in use. Models of version 0.1 are served in float32."""
+    """The encoder's in training. In use it is float32, so that every machine gives one answer."""
     positions: int = Field(ge=1, le=8)
     """How many views have an encoder of their own."""
     meaning: Schema
@@ -103,7 +103,7 @@ class Card(Frozen):
     """One for each member: a refitted model has one, and an ensemble one for each fold."""
     decision: Calibrator = Calibrator()
     rescaling: Calibration | None = None
-    """Takes a refit's logits to the scale of the fold models, on which `decision` was fitted."""
+    """Takes the logits to the scale of the run's predictions, on which `decision` was fitted."""
     evidence: Evidence | None = None
     effects: tuple[Effect, ...] = ()
     untested: str = "it does not come from a run"

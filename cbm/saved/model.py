@@ -17,14 +17,15 @@ from cbmtune.cbm.encoders.encoder import Encoders, create_encoder
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.heads import HeadSpec
-from cbmtune.cbm.interventions.bottleneck import Bottleneck, Ensemble
+from cbmtune.cbm.interventions.bottleneck import Ensemble
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.plugins import require_consent
 from cbmtune.cbm.saved.card import FORMAT, Card
 from cbmtune.cbm.saved.card_text import markdown
+from cbmtune.cbm.saved.network import Network, TrainedMember
 from cbmtune.cbm.saved.subject_views import SubjectViews, unpacked
-from cbmtune.cbm.training.inference import Logits, infer
-from cbmtune.cbm.training.loader import FeatureLoader, Views
+from cbmtune.cbm.training.inference import Logits
+from cbmtune.cbm.training.loader import FeatureLoader
 from cbmtune.cluster.documents import validate
 from cbmtune.cluster.errors import UserError, nearest
 from cbmtune.cluster.storage.uris import Store, open_store
@@ -49,27 +50,11 @@ def frozen_state(encoder: Encoders) -> dict[str, Tensor]:
 
 
 @dataclass(frozen=True)
-class _Member:
-    encoder: Encoders
-    heads: Heads
-
-    def answer(self, feed: FeatureLoader, mc_dropout: bool) -> Logits:
-        """The logits of every subject in `feed`, which holds the frozen part's output."""
-
-        def encode(views: Views) -> Tensor:
-            vectors: Tensor = self.encoder(views.rows, views.positions)
-            return vectors
-
-        subjects, copies = [np.arange(len(feed.counts))], np.zeros(1, int)
-        return infer(self.heads, encode, feed, subjects, copies, _SUBJECTS_AT_ONCE, mc_dropout)[0]
-
-
-@dataclass(frozen=True)
 class Model:
     """A refitted model has one member, and an ensemble one a fold. All share the frozen weights."""
 
     card: Card
-    members: tuple[_Member, ...]
+    members: tuple[TrainedMember, ...]
     seen: Array
     """The first 64 bits of each training view's hash, by which `evaluate` recognises it."""
     signatures: Array | None = None
@@ -80,9 +65,9 @@ class Model:
         """Build a model from `frozen_state` and each member's `Stack.weights`."""
         config, device = card.config, default_device()
         network = Pretrained(architecture=card.architecture, timm_config=card.timm_config)
-        start = create_encoder(config, network, card.precision, card.preparation)
+        start = create_encoder(config, network, "float32", card.preparation)
         start.load_state_dict({**start.trained_state(), **frozen})
-        members: list[_Member] = []
+        members: list[TrainedMember] = []
         for weights in trained:
             if members and config.finetune == "none":
                 encoder = members[0].encoder
@@ -94,7 +79,7 @@ class Model:
             plan = HeadSpec(config, card.meaning, [(0,)], encoder.width, encoder.layout)
             heads = Heads(plan, "joint").eval()
             heads.load_state_dict({name: w for name, w in weights.items() if name not in own})
-            members.append(_Member(encoder.to(device), heads.to(device)))
+            members.append(TrainedMember(encoder.to(device), heads.to(device)))
         return cls(card, tuple(members), seen)
 
     @classmethod
@@ -135,6 +120,20 @@ class Model:
         store.write(CARD_TEXT, markdown(card).encode())
         store.write(FORMAT.file, card.model_dump_json(indent=2, by_alias=True).encode())
 
+    @property
+    def network(self) -> Network:
+        """The torch module that gives the model's answers, and that `export` traces."""
+        return Network(self.card, self.members)
+
+    def in_training_precision(self) -> "Model":
+        """The model as its run or refit computed it. Otherwise it always computes in float32."""
+        if self.card.precision == "float32":
+            return self
+        members = copy.deepcopy(self.members)
+        for encoder in (each for member in members for each in member.encoder.each):
+            encoder.precision = self.card.precision
+        return replace(self, members=members)
+
     def corrections(self, typed: Mapping[str, str]) -> Array:
         """[K] concept values as a user types them, NaN for the concepts that are not named."""
         schema = self.card.meaning
@@ -169,6 +168,7 @@ class Model:
         subjects = (pixels[a:b] for a, b in pairwise(offsets))
         return self.encode_subjects(subjects, mc_dropout, variables)
 
+    @torch.no_grad()
     def encode_subjects(
         self,
         subjects: Iterable[SubjectViews],
@@ -179,31 +179,38 @@ class Model:
 
         A model with clinical variables needs each subject's `variables` [T] too.
         """
-        feeds, card = self._frozen(iter(subjects)), self.card
+        network, card = self.network, self.card
+        feeds = self._frozen(network, iter(subjects))
         if variables is not None and card.meaning.variables:
             rows = iter(variables)
             feeds = (
                 feed.with_variables(np.array([next(rows) for _ in feed.counts], np.float32))
                 for feed in feeds
             )
-        answers = [[member.answer(feed, mc_dropout) for member in self.members] for feed in feeds]
-        bottlenecks = []
-        for member, scale, *own in zip(self.members, card.scales, *answers, strict=True):
-            head = copy.deepcopy(member.heads.upper).cpu()
-            bottlenecks.append(Bottleneck(head, Logits.joined(own), card.meaning, scale))
-        return Ensemble(bottlenecks, card.calibrator)
+        batches = (
+            feed.gather(np.arange(len(feed.counts))[None], np.zeros(1, int)) for feed in feeds
+        )
+        answers = [
+            [
+                Logits(*(x[0].cpu().numpy() for x in own))
+                for own in network.encode(views, mc_dropout)
+            ]
+            for views in batches
+        ]
+        return network.ensemble([Logits.joined(own) for own in zip(*answers, strict=True)])
 
-    def _frozen(self, subjects: Iterator[SubjectViews]) -> Iterator[FeatureLoader]:
+    def _frozen(
+        self, network: Network, subjects: Iterator[SubjectViews]
+    ) -> Iterator[FeatureLoader]:
         """The output of the encoder's frozen part, for a few subjects at a time."""
-        first = self.members[0].encoder.each[0]
-        device, card = first.mean.device, self.card
+        device, card = self.members[0].encoder.each[0].mean.device, self.card
         while pairs := [unpacked(card, views) for views in islice(subjects, _SUBJECTS_AT_ONCE)]:
             batch, names = zip(*pairs, strict=True)
             pixels = np.concatenate(batch)
             parts = (
                 pixels[at : at + _VIEWS_AT_ONCE] for at in range(0, len(pixels), _VIEWS_AT_ONCE)
             )
-            rows = torch.cat([first.frozen(send(part, device)).cpu() for part in parts])
+            rows = torch.cat([network.frozen(send(part, device)).cpu() for part in parts])
             feed = FeatureLoader(rows.numpy(), np.cumsum([0, *map(len, batch)]), device)
             yield feed.for_fusion(card.config, None if names[0] is None else np.concatenate(names))
 

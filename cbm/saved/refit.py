@@ -19,7 +19,7 @@ from cbmtune.cbm.saved import outlines
 from cbmtune.cbm.saved.card import Card, TrainingData
 from cbmtune.cbm.saved.embedding_range import EmbeddingRange
 from cbmtune.cbm.saved.model import Model, Weights, frozen_state, short_hashes
-from cbmtune.cbm.saved.rescaling import LogitMoments, rescaling
+from cbmtune.cbm.saved.rescaling import LogitMoments, after_shift, rescaling
 from cbmtune.cbm.saved.subject_views import stored_views
 from cbmtune.cbm.stages import restore, start_stage, target_inputs
 from cbmtune.cbm.training.batches import Member
@@ -91,15 +91,27 @@ def from_weights(
 
 
 def with_effects(model: Model, dataset: Dataset, folds: Sequence[Bottleneck]) -> Model:
-    """The model with each concept's effect on its card, and that in the `folds` of its run."""
+    """The model with each concept's effect on its card, and that in the `folds` of its run.
+
+    The same subjects show how far float32 shifts its logits from those of the precision in which
+    its calibration was fitted. That shift is taken back.
+    """
     card, chosen = model.card, evenly_spaced(len(dataset))
-    if not card.config.kind.has_concepts:
-        return model
-    subjects = stored_views(card, dataset, chosen)
-    own = effects(model.encode_subjects(subjects, variables=dataset.variables[chosen]))
-    each = [effects(Ensemble([fold], card.decision)) for fold in folds]
-    listed = tuple(list_effects(card.meaning, own, each))
-    return replace(model, card=card.model_copy(update={"effects": listed}))
+
+    def encode(own: Model) -> Ensemble:
+        subjects = stored_views(card, dataset, chosen)
+        return own.encode_subjects(subjects, variables=dataset.variables[chosen])
+
+    exact = encode(model)
+    if card.decision.calibration and card.precision != "float32":
+        pairs = zip(encode(model.in_training_precision()).members, exact.members, strict=True)
+        shift = np.mean([a.logits.classes - b.logits.classes for a, b in pairs], (0, 1), float)
+        card = card.model_copy(update={"rescaling": after_shift(card.rescaling, shift)})
+    if card.config.kind.has_concepts:
+        own = effects(replace(exact, decision=card.calibrator))
+        each = [effects(Ensemble([fold], card.decision)) for fold in folds]
+        card = card.model_copy(update={"effects": tuple(list_effects(card.meaning, own, each))})
+    return replace(model, card=card)
 
 
 def assemble(

@@ -35,3 +35,9 @@ def rescaling(own: LogitMoments, folds: Sequence[LogitMoments]) -> Calibration |
     slope = float(np.mean([fold.spread for fold in folds])) / own.spread
     offsets = np.mean([fold.mean for fold in folds], 0) - slope * own.mean
     return Calibration(slope=slope, offsets=tuple(offsets.tolist()))
+
+
+def after_shift(then: Calibration | None, shift: Array) -> Calibration:
+    """The map that adds `shift` [C] to the logits, and then applies any other."""
+    slope, offsets = (then.slope, then.offsets) if then else (1.0, 0.0)
+    return Calibration(slope=slope, offsets=tuple((slope * shift + offsets).tolist()))

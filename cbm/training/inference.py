@@ -37,6 +37,20 @@ class Logits:
         return all(np.isfinite(values).all() for values in vars(self).values())
 
 
+def raw_answers(heads: Heads, views: Views, vectors: Tensor, mc_dropout: bool) -> list[Tensor]:
+    """The fields of `Logits` [M, B, ...] for one batch, from its views' vectors."""
+    out, dropped = views.through(heads, vectors), None
+    if mc_dropout and heads.lower is not None:
+        kept = stream((), "doubt").random((_MC_PASSES, heads.lower.width)) >= _MC_DROPOUT_RATE
+        masks = out.concepts.new_tensor(kept / (1 - _MC_DROPOUT_RATE))
+        passes = (
+            views.through(heads, vectors, m.expand(*out.concepts.shape[:2], -1)) for m in masks
+        )
+        dropped = torch.stack([each.concepts.sigmoid() for each in passes]).mean(0)
+    answers = out.concepts, out.side, out.classes, dropped
+    return [out.concepts[..., :0] if each is None else each for each in answers]
+
+
 @torch.no_grad()
 def infer(
     heads: Heads,
@@ -52,22 +66,8 @@ def infer(
     table = np.full((len(subjects), max(map(len, subjects))), -1)
     for row, own in zip(table, subjects, strict=True):
         row[: len(own)] = own
-    masks = torch.empty(0)
-    if mc_dropout and heads.lower is not None:
-        kept = stream((), "doubt").random((_MC_PASSES, heads.lower.width)) >= _MC_DROPOUT_RATE
-        masks = torch.tensor(kept / (1 - _MC_DROPOUT_RATE), dtype=torch.float32, device=feed.device)
     parts = (table[:, start : start + at_once] for start in range(0, table.shape[1], at_once))
-    found = []
-    for views in (feed.gather(part, copies) for part in parts):
-        vectors, shape = encode(views), (len(table), views.buckets[0].present.shape[1], -1)
-        out = views.through(heads, vectors)
-        passes = [views.through(heads, vectors, m.expand(shape)).concepts.sigmoid() for m in masks]
-        answers = (
-            out.concepts,
-            out.side,
-            out.classes,
-            torch.stack(passes).mean(0) if passes else None,
-        )
-        found.append([out.concepts[..., :0] if each is None else each for each in answers])
+    batches = (feed.gather(part, copies) for part in parts)
+    found = [raw_answers(heads, views, encode(views), mc_dropout) for views in batches]
     whole = [torch.cat(each, 1).cpu().numpy() for each in zip(*found, strict=True)]
     return [Logits(*(each[i, : len(own)] for each in whole)) for i, own in enumerate(subjects)]

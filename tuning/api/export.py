@@ -7,17 +7,17 @@ import numpy as np
 from scipy.ndimage import zoom
 
 from cbmtune.cbm.export.description import Agreement, Export, describe
-from cbmtune.cbm.export.graph import Case, graph_answers, in_float32, model_answers, to_onnx
-from cbmtune.cbm.export.network import view_slots
-from cbmtune.cbm.saved.card import FORMAT, Card
+from cbmtune.cbm.export.graph import Case, graph_answers, model_answers, to_onnx
+from cbmtune.cbm.saved.card import Card
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.saved.network import view_slots
 from cbmtune.cbm.saved.subject_views import NamedViews, SubjectViews, stored_views
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.cluster.storage.uris import open_store
 from cbmtune.datasets.dataset import open_dataset
 
-GRAPH, DESCRIPTION, FLOAT32 = "model.onnx", "export.json", "float32"
+GRAPH, DESCRIPTION = "model.onnx", "export.json"
 TOLERANCE = 1e-3
 _SUBJECTS = 16
 
@@ -25,33 +25,19 @@ _SUBJECTS = 16
 def export(
     model: Model | str | Path, out: str | Path, *, overwrite: bool = False, trust: bool = False
 ) -> Export:
-    """Write `model.onnx` and its description, once ONNX Runtime has given `predict`'s answers.
-
-    A model that computes in bfloat16 is exported in float32. It is then also saved so, in the
-    folder `float32`, for `predict` and `evaluate` to give the graph's answers.
-    """
+    """Write `model.onnx` and its description, once ONNX Runtime has given `predict`'s answers."""
     model, folder = Model.open(model, trust), open_store(resolve_output(str(out)))
-    for name in (GRAPH, DESCRIPTION, f"{FLOAT32}/{FORMAT.file}"):
+    for name in (GRAPH, DESCRIPTION):
         if folder.exists(name) and not overwrite:
             raise UserError(f"{folder.uri} already has {name}. Add --overwrite to replace it.")
-    exact, (inputs, cases) = in_float32(model), _cases(model.card)
-    graph = to_onnx(exact)
-    answers, rounds = graph_answers(graph, cases), model.card.precision == "bfloat16"
-
-    def difference(other: Model) -> float:
-        return float(np.abs(answers - model_answers(other, cases)).max())
-
-    agreement = Agreement(
-        inputs=inputs, float32=difference(exact), bfloat16=difference(model) if rounds else None
-    )
-    if not agreement.float32 <= TOLERANCE:
+    (inputs, cases), graph = _cases(model.card), to_onnx(model)
+    difference = float(np.abs(graph_answers(graph, cases) - model_answers(model, cases)).max())
+    if not difference <= TOLERANCE:
         raise UserError(
             f"This model cannot be exported: on {inputs}, its graph's probabilities differ from "
-            f"its own by {agreement.float32:.2g}. Only {TOLERANCE:g} is allowed."
+            f"its own by {difference:.2g}. Only {TOLERANCE:g} is allowed."
         )
-    description = describe(model.card, agreement)
-    if rounds:
-        exact.save(open_store(f"{folder.uri}/{FLOAT32}"))
+    description = describe(model.card, Agreement(inputs=inputs, difference=difference))
     folder.write(DESCRIPTION, description.model_dump_json(indent=2).encode())
     folder.write(GRAPH, graph)
     return description

@@ -67,7 +67,8 @@ def open_run(run: Run, id: str | None, trust: bool) -> tuple[Model, Subjects]:
     if hidden := (folds < 0).sum():
         notes.append(f"{hidden:,} subjects that no fold held out are not shown.")
     held_out = Subjects(dataset, folds >= 0, Prediction(classes, concepts), notes, folds)
-    return replace(model, card=card), held_out
+    # A case then gets the answer that the gallery lists, which is the run's own.
+    return replace(model, card=card).in_training_precision(), held_out
 
 
 def out_of_fold(held_out: Subjects, data: str, split: str | None) -> Subjects | None:

@@ -89,7 +89,7 @@ def test_the_config_is_part_of_the_digest_and_of_a_saved_model(tmp_path, configu
     model = refit(configure(epochs=1), digits, pretrained, 0)
     model.save(open_store(tmp_path / "model"))
     loaded = Model.load(str(tmp_path / "model")).members[0].encoder.each[0]
-    expected = Encoder(model.card.config, pretrained, model.card.precision)
+    expected = Encoder(model.card.config, pretrained, "float32")
     views = torch.tensor(pixels[: offsets[-1]])
     assert torch.equal(loaded.frozen(views), expected.frozen(views))
 

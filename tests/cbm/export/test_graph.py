@@ -8,10 +8,8 @@ from torch import nn
 
 from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.calibration import Calibration, Calibrator
-from cbmtune.cbm.saved.model import Model
 from cbmtune.cbm.saved.refit import refit
 from cbmtune.cluster.errors import UserError
-from cbmtune.cluster.storage.uris import open_store
 from cbmtune.tuning.api.export import export
 
 CALIBRATED = Calibrator(calibration=Calibration(slope=3, offsets=(0.4, -0.2)), threshold=0.3)
@@ -72,16 +70,12 @@ def test_the_graph_gives_predicts_answers_for_any_number_of_views(
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
-def test_an_unrolled_bfloat16_model_is_exported_with_its_float32_twin(train, digits, tmp_path):
+def test_an_unrolled_model_that_was_trained_in_bfloat16_agrees_too(train, digits, tmp_path):
     model = train(precision="bfloat16", fusion="lstm", finetune="last", encoders="per-view")
-    model.save(open_store(tmp_path / "float32"))
-    with pytest.raises(UserError, match=r"already has float32/model\.json"):
-        export(model, tmp_path)
-    found, graph = export(model, tmp_path, overwrite=True), run(tmp_path)
-    assert found.agreement.float32 < 1e-5 < found.agreement.bfloat16 < 0.05
-    assert model.members[0].encoder.each[0].precision == "bfloat16"
-    twin = Model.load(str(tmp_path / "float32"))
-    assert_agrees(twin, graph, digits.pixels(8), (1, 2, found.most_views))
+    found, graph = export(model, tmp_path), run(tmp_path)
+    assert found.agreement.difference < 1e-5
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["export.json", "model.onnx"]
+    assert_agrees(model, graph, digits.pixels(8), (1, 2, found.most_views))
     with pytest.raises(Exception, match="ScatterND"):
         graph(np.array(digits.pixels(8)[: found.most_views + 1]), model.corrections({}))
 

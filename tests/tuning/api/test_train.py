@@ -76,18 +76,42 @@ def test_an_ensemble_is_the_runs_fold_models_on_one_frozen_encoder(
 @pytest.mark.parametrize(
     ("precision", "native"), [("float32", "bfloat16"), ("bfloat16", "float32")]
 )
-def test_a_model_keeps_the_precision_of_its_threshold(
+def test_a_model_trains_in_the_precision_of_its_threshold_and_answers_in_float32(
     local, make_data, tmp_path, monkeypatch, precision, native
 ):
     local(ONE, data=make_data(), sampler="grid", precision=precision)
-    monkeypatch.setattr("cbmtune.cbm.saved.refit.native_precision", lambda _: native)
+    monkeypatch.setattr("cbmtune.tuning.api.train.native_precision", lambda _: native)
     monkeypatch.setenv("CBM_TUNE_CACHE", str(tmp_path / "empty"))
     used, frozen = [], Encoder.frozen
     monkeypatch.setattr(Encoder, "frozen", lambda e, *a: used.append(e.precision) or frozen(e, *a))
     for name, ensemble in (("refit", False), ("ensemble", True)):
+        used.clear()
         cbmtune.train(local.out, tmp_path / name, ensemble=ensemble)
+        assert ensemble or used[0] == precision
+        used.clear()
         cbmtune.predict(tmp_path / name, [tmp_path / "=3.png"])
-    assert len(used) > 2 and set(used) == {precision}
+        assert used == ["float32"]
+
+
+def test_a_shift_between_the_precisions_does_not_move_the_threshold(
+    local, make_data, tmp_path, monkeypatch
+):
+    """Rounding is exaggerated here, to one offset in all the features of bfloat16."""
+    frozen = Encoder.frozen
+    monkeypatch.setenv("CBM_TUNE_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr(Encoder, "frozen", lambda e, *a: frozen(e, *a) + (e.precision != "float32"))
+    linear = {"concept_layers": "none", "bottleneck": "logits"}
+    local(ONE | linear, data=(data := make_data()), sampler="grid", precision="bfloat16")
+    dataset = open_dataset(data)
+
+    def answers(model):
+        return model.encode(dataset.pixels(8), dataset.offsets).predict().classes
+
+    model = cbmtune.train(local.out, tmp_path / "model")
+    monkeypatch.setattr("cbmtune.cbm.saved.refit.after_shift", lambda then, _: then)
+    plain = cbmtune.train(local.out, tmp_path / "plain")
+    expected = answers(plain.in_training_precision())
+    assert abs(answers(model) - expected).max() < 0.01 < 0.05 < abs(answers(plain) - expected).max()
 
 
 def test_the_answer_the_card_and_the_report_give_reasons(local, make_data, tmp_path):
