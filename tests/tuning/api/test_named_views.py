@@ -96,7 +96,7 @@ def test_other_data_is_matched_by_name_or_refused(paired, train_paired, tmp_path
 
 
 def test_a_loop_of_ones_own_reads_the_names(paired, train_paired, tmp_path):
-    model = train_paired(model="ridge").in_training_precision()
+    model = cbmtune.Model.open(train_paired(model="ridge"), False).in_training_precision()
     parts = cbmtune.torch_parts(tmp_path / "paired.yaml")
     subjects = parts.dataset("test")
     found = parts.module.eval()(subjects.collate(list(subjects))).classes.exp()[:, 1]
