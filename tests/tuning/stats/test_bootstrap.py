@@ -125,3 +125,19 @@ def test_repeating_the_folds_does_not_narrow_the_interval():
     thrice = Design.of(METRICS["auroc"], np.tile(LABELS, 4), 2, np.arange(200), FOLDS * 3)
     once = estimate_of(scores).interval
     assert estimate_of(scores * 3, thrice).interval == pytest.approx(once, abs=1e-4)
+
+
+@pytest.mark.parametrize(("gap", "share"), [(0.5, 0), (0.02, 0.5), (-0.5, 1)])
+def test_each_round_applies_the_rule_on_corrected_answers_anew(gap, share):
+    """The better candidate wins only those rounds in which its resampled gap is small enough."""
+    random = np.random.default_rng(0)
+    scores = [METRICS["auroc"](LABELS, fold) for fold in candidates(random, [0.5, 3])]
+    noise = random.normal(0, 0.002, (4, 1, 50)) * [[0], [1]]
+    folds = [
+        FoldScores(*s[:2], *s[:2], s.value[:, None], np.array([0, gap]), own - own.mean(1)[:, None])
+        for s, own in zip(scores, noise, strict=True)
+    ]
+    design = Design.of(METRICS["auroc"], np.tile(LABELS, 4), 2, np.arange(200), FOLDS)
+    poor, good = np.mean([score.value for score in scores], 0)
+    found = corrected_score(folds, METRICS["auroc"], design, seed=0).value
+    assert found == pytest.approx(poor + share * (good - poor), abs=0.03)

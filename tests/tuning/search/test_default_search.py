@@ -1,0 +1,100 @@
+"""The search that a user gets by giving only data: its closed form, its winner, and its end."""
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+
+import cbmtune
+from cbmtune.cbm.evaluation.metrics import Measured
+from cbmtune.cbm.saved.model import Model
+from cbmtune.datasets.dataset import open_dataset
+from cbmtune.tuning.state.leaderboard import read_leaderboard
+from cbmtune.tuning.state.run import read_run
+from cbmtune.tuning.worker import validation
+
+
+@pytest.fixture
+def lesions(tmp_path):
+    """Two noisy findings, and a label that follows them and also a tint that no finding records."""
+    random, lines = np.random.default_rng(0), ["id,label,left,right"]
+    for number in range(150):
+        left, right, tint = random.integers(2, size=3)
+        pixels = random.normal(100, 30, (8, 8, 3))
+        pixels[:, :4] += 15 * left
+        pixels[:, 4:] += 15 * right
+        pixels[..., 0] += 40 * tint
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(tmp_path / f"{number}.png")
+        label = 3 * left + 2 * right + 2 * tint + random.logistic() > 3.5
+        lines.append(f"{number},{int(label)},{left},{right}")
+    (tmp_path / "table.csv").write_text("\n".join(lines))
+    options = {"id": "id", "label": "label", "concepts": ["left", "right"], "size": 8}
+    out = tmp_path / "data"
+    return cbmtune.import_data(tmp_path / "table.csv", out=out, images="{id}.png", **options).uri
+
+
+@pytest.fixture
+def search(local, lesions, monkeypatch):
+    monkeypatch.setattr("cbmtune.tuning.spec.defaults._SUBJECT_EPOCHS", 1)  # The fewest epochs
+
+    def run(**spec):
+        local.tasks.clear()
+        return cbmtune.sweep(data=lesions, out=local.out, folds=3, precision="float32", **spec)
+
+    return run
+
+
+def test_the_closed_form_goes_first_and_sampling_ends_by_itself(search, local, lesions, tmp_path):
+    found = search()
+    assert {request.config.model for request in local.tasks[0].requests} == {"ridge"}
+    assert {"ridge", "mvcbm", "coop"} <= {row["model"] for row in found.leaderboard}
+    assert 17 <= len(found.leaderboard) < 50
+    assert all(row["leakage"] for row in found.leaderboard if row["rank"])
+    assert (search().leaderboard, local.tasks) == (found.leaderboard, [])
+    assert len(search(trials=55).leaderboard) == 55 + 2 + 2
+
+    cbmtune.train(local.out, tmp_path / "model")
+    model, data = Model.load(str(tmp_path / "model")), open_dataset(lesions)
+    corrected = model.encode(data.pixels(8), data.offsets).predict(data.concepts).classes
+    reference = LogisticRegression().fit(data.concepts, data.labels).predict_proba(data.concepts)
+    assert log_loss(data.labels, corrected) < log_loss(data.labels, reference) + 0.02
+
+
+def test_a_configuration_that_is_poor_when_corrected_cannot_win(search, local, monkeypatch):
+    fair = search(trials=2)
+    for_ridge = validation.correction_gap
+
+    def gap(bottleneck, *arguments):
+        own = for_ridge(bottleneck, *arguments)
+        return Measured(np.float64(type(bottleneck.head).__name__ == "GatedTarget"), own.influence)
+
+    monkeypatch.setattr(validation, "correction_gap", gap)
+    local.out = local.out.with_name("other")
+    found = search(trials=2, first=[{"random_interventions": 0, "lr": 1e-7}])
+    ranked = [each for each in read_leaderboard(read_run(local.out)).ranked() if each.ranks]
+    assert fair.summary.best["model"] == "ridge"
+    assert all(each.fails_corrections for each in ranked if each.config.model == "ridge")
+    assert [each.fails_corrections for each in ranked] == sorted(
+        s.fails_corrections for s in ranked
+    )
+    assert found.summary.best["model"] != "ridge"
+
+
+def test_a_small_budget_goes_at_most_half_on_the_papers_settings(search, local):
+    search(trials=4)
+    roles = [each.proposal.role for each in read_leaderboard(read_run(local.out)).all.values()]
+    assert (roles.count("paper"), roles.count("sampled")) == (2, 2)
+
+
+def test_another_metric_rescores_the_rule_without_training(search, local):
+    before = {row["id"]: row for row in search(trials=2).leaderboard}
+    after = search(trials=2, metric="log_loss").leaderboard
+    assert local.tasks == []
+    for row in (row for row in after if row["rank"]):
+        assert row["correction_gap"] == before[row["id"]]["correction_gap"]
+        most = (
+            -float(row["log_loss"]) + float(row["concept_auroc"]) / 4 - float(row["leakage"]) / 10
+        )
+        margin = most - float(row["objective"])
+        assert margin == pytest.approx(0, abs=1e-4) if row["model"] == "ridge" else margin > 1e-4
