@@ -93,8 +93,11 @@ class Config(BaseModel):
     """A model's name, or the import path of your own."""
     training: Annotated[Literal["independent", "sequential", "joint"], Scope("both")] = "joint"
     """How `mvcbm`, `cbm` and `single-cbm` are trained: `independent`, `sequential` or `joint`."""
-    fusion: Annotated[Literal["mean", "lstm", "attention", "first"], Scope("concepts")] = "mean"
-    """How a subject's views are combined: `mean`, `lstm`, `attention`, or the `first` alone."""
+    fusion: Annotated[Literal["mean", "max", "lstm", "attention", "first"], Scope("concepts")] = (
+        "mean"
+    )
+    """How a subject's views are combined: `mean`, `lstm`, `attention`, the `first` alone, or the
+    `max` of each view's own output of the shared layers."""
     encoder: Annotated[str, Scope("concepts", "encoder", follows_search=True)] = "resnet18.tv_in1k"
     """The image encoder: a timm name, a weights file, `tiny`, `radiomics`, or an import path.
     For precomputed embeddings it is `embeddings`."""
@@ -214,6 +217,13 @@ class Config(BaseModel):
     inverse L2 penalty. With 0, concepts count only as their true values would."""
     target_layers: Annotated[Layers, Scope("target")] = "6"
     """Widths of the target head's hidden layers, or `none` for a linear head."""
+    warm_start: Annotated[
+        bool,
+        Scope(
+            "target", read_if=lambda s: s["target_layers"] == "none" and s["bottleneck"] != "logits"
+        ),
+    ] = False
+    """Start a linear target head from logistic regression on the true concepts."""
     lr: Annotated[Rate, Scope("target", per_member=True)] = 1e-4
     """The learning rate of joint training, or of the target stage."""
     epochs: Annotated[Epochs, Scope("neither", follows_search=True)] = 40
@@ -243,6 +253,10 @@ class Config(BaseModel):
     @property
     def fuses_by_name(self) -> bool:
         return self.by_name and _averages_views(vars(self))
+
+    @property
+    def starts_warm(self) -> bool:
+        return self.warm_start and is_read("warm_start", self.model_dump(by_alias=True))
 
     @property
     def pools_patches(self) -> bool:

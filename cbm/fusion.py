@@ -53,6 +53,13 @@ class Attention(nn.Module):
         return (views * weights[..., None]).sum(2)
 
 
+class Max(nn.Module):
+    """Each feature's largest value, so that a finding in one view is not diluted by the others."""
+
+    def forward(self, views: Tensor, present: Tensor) -> Tensor:
+        return views.masked_fill(~present[..., None], -torch.inf).amax(2)
+
+
 class ByName(nn.Module):
     """The mean of each of N names' views, side by side: [M, B, N × D].
 
@@ -80,6 +87,7 @@ class ByName(nn.Module):
 
 FUSIONS: dict[str, Callable[[Sequence[Seed], int], nn.Module]] = {
     "mean": lambda seeds, width: Mean(),
+    "max": lambda seeds, width: Max(),
     "lstm": Lstm,
     "attention": Attention,
     "first": lambda seeds, width: Mean(),  # The feed gives it one view.

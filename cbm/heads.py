@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cbmtune.cbm.config import Config, widths
 from cbmtune.cbm.encoders.patches import Layout
 from cbmtune.cbm.evaluation.scoring import continuous_columns
-from cbmtune.cbm.fusion import FUSIONS, ByName
+from cbmtune.cbm.fusion import FUSIONS, ByName, Max
 from cbmtune.cbm.layers import Linear, Seed, perceptron
 from cbmtune.cbm.variables import VariableScaler
 from cbmtune.datasets.schema import Schema
@@ -83,7 +83,11 @@ class Lower(nn.Module):
 
     def forward(self, views: Tensor, present: Tensor, dropout: Tensor | None) -> Outputs:
         """`views` [M, B, T, D] are real where `present` [M, B, T]. `dropout` is a scaled mask."""
-        shared = self.shared(self.fusion(views, present))
+        if isinstance(self.fusion, Max):  # Each view must first be searched for the findings.
+            each = self.shared(views.flatten(1, 2)).unflatten(1, views.shape[1:3])
+            shared = self.fusion(each, present)
+        else:
+            shared = self.shared(self.fusion(views, present))
         return replace(self.read(shared if dropout is None else shared * dropout), shared=shared)
 
     def read(self, shared: Tensor) -> Outputs:

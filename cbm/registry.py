@@ -66,7 +66,7 @@ _SOLVED: dict[str, Value] = (
 )
 _SOLVED |= {"weight_decay": 0.0, "halve_every": 0, "plateau": 0, "patience": 0}
 _POST_HOC = {"svm_c": {"log": [1e-3, 1]}, "sparsity": {"log": [1e-4, 1e-1]}}
-_CORRECTED = frozenset({"random_interventions"})
+_CORRECTED = frozenset({"random_interventions", "warm_start"})
 _TRAINING = _CORRECTED | {"training"}
 
 CROSS_FIT = 0.1
@@ -134,6 +134,7 @@ MODELS = {
     ),
     "true-concepts": ModelKind(
         "prior",
+        frozenset({"warm_start"}),
         fixed=_NO_IMAGE | {"alpha": 1.0, "bottleneck": "probabilities", "concept_noise": 0.0},
         paper={"lr": 1e-2},
         teacher_forcing=1.0,

@@ -16,7 +16,7 @@ from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.fusion import ByName
 from cbmtune.cbm.heads import HeadSpec
-from cbmtune.cbm.layers import stream
+from cbmtune.cbm.layers import Seed, stream
 from cbmtune.cbm.parts import Heads
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.training.batches import Batch, Batches, Member
@@ -26,6 +26,7 @@ from cbmtune.cbm.training.early_stopping import EarlyStopping, inner_split
 from cbmtune.cbm.training.ema import WeightEma
 from cbmtune.cbm.training.features import FeatureCache
 from cbmtune.cbm.training.inference import Logits, infer
+from cbmtune.cbm.training.linear import Affine
 from cbmtune.cbm.training.loader import FeatureLoader, Views
 from cbmtune.cbm.training.losses import Loss
 from cbmtune.cbm.training.named_views import usual_views
@@ -33,6 +34,7 @@ from cbmtune.cbm.training.optimiser import ParamGroup, create_optimiser
 from cbmtune.cbm.training.problem import Problem, Weights
 from cbmtune.cbm.training.readings import Fitted
 from cbmtune.cbm.training.targets import TrainStats
+from cbmtune.cbm.training.true_concepts import true_concept_head
 from cbmtune.datasets.dataset import Dataset
 
 _PREDICTION_VALUES = 2**22
@@ -117,7 +119,23 @@ class Stack:
                 standardiser.fit(index, *moments[member.seed])
         if config.fuses_by_name and encoder is None:
             stack._fit_usual_views()
-        return stack
+        return stack._started()
+
+    def _started(self) -> "Stack":
+        """With `warm_start`, its target heads become the true concepts' own."""
+        if self.stage != "concepts" and self.plan.config.starts_warm:
+            heads: dict[Seed, Affine] = {}
+            for index, member in enumerate(self.members):
+                if member.seed not in heads:
+                    heads[member.seed] = self.true_concept_head(index)
+                weights = heads[member.seed].named("upper.classes")
+                self.load(index, {name: torch.tensor(own) for name, own in weights.items()})
+        return self
+
+    def true_concept_head(self, member: int) -> Affine:
+        """Logistic regression on a member's training subjects, with its class weights."""
+        subjects, variables = self.members[member].subjects, self.scaled_variables(member)
+        return true_concept_head(self.dataset, subjects, self.balance(member), variables)
 
     def _fit_usual_views(self) -> None:
         """Tell the fusion each name's mean vector among a member's training subjects."""
@@ -156,7 +174,7 @@ class Stack:
             np.concatenate(below), np.arange(len(inputs.dataset) + 1), inputs.device
         )
         members = [replace(member, copy=copy) for copy, member in enumerate(members)]
-        return Stack(members, "target", inputs.dataset, feed)
+        return Stack(members, "target", inputs.dataset, feed)._started()
 
     def steps(self) -> Iterator[None]:
         """Train to the end of the current epoch, pausing after each step but the last.

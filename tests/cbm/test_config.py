@@ -26,7 +26,7 @@ TARGET_SHAPE = {"fit", "joint stack", "target stack"}
 EXPECTED = {
     "model": (["mvcbm", *MODELS], EVERY_STACK),
     "training": (["joint", "sequential", "independent"], EVERY_STACK - {"concept fit"}),
-    "fusion": (["mean", "lstm", "attention", "first"], SHAPE),
+    "fusion": (["mean", "max", "lstm", "attention", "first"], SHAPE),
     "encoder": (["resnet18.tv_in1k", "tiny"], ENCODER),
     "finetune": (["none", "last", "all"], FEATURES),
     "encoders": (["shared", "per-view"], SHAPE),
@@ -68,6 +68,7 @@ EXPECTED = {
     "random_interventions": ([0.0, 0.5], TARGET_SHAPE),
     "cross_fit": ([0.0, 0.1], {"fit"}),
     "target_layers": (["6", "none"], TARGET_SHAPE),
+    "warm_start": ([False, True], TARGET_SHAPE),
     "lr": ([1e-4, 1e-2], {"fit"}),
     "epochs": ([40, 10], set()),
 }
@@ -111,6 +112,9 @@ def has_effect(name, config):
         **dict.fromkeys(["depths", "projection"], frozen),
         **dict.fromkeys(["pooling", "focus_grid"], frozen and config.depths > 0),
         "standardise": frozen and not config.projection,
+        "warm_start": config.model in ("mvcbm", "cbm", "single-cbm", "coop", "true-concepts")
+        and config.bottleneck != "logits"
+        and config.target_layers == "none",
         "cross_fit": config.model == "ridge",
         "random_interventions": config.model in ("mvcbm", "cbm", "single-cbm", "coop")
         and config.bottleneck != "logits"

@@ -21,6 +21,8 @@ from cbmtune.tuning.state.run import Run
 
 _LARGE_HEAD = 30_000_000
 """A head with so many multiplications in a member's step goes to a GPU. It is an estimate."""
+_POOLED_WIDTH = 4096
+"""About what heads read of a row that holds every pooling."""
 _RANDOM_TRIALS = 10
 """Optuna draws so many configurations at random, so they lose nothing by being drawn early."""
 
@@ -92,6 +94,7 @@ class Placement:
         if unit.config.finetune != "none":
             return 0
         config, width = unit.config, self.allocation.extractions.row_size(unit.config)
+        width = config.projection or (min(width, _POOLED_WIDTH) if config.depths else width)
         layers = (width, *widths(config.concept_layers), self.allocation.extractions.columns)
         fusion = {"lstm": 8 * width, "attention": 64}.get(config.fusion, 0) * width
         return fusion + sum(inputs * outputs for inputs, outputs in pairwise(layers))

@@ -24,19 +24,8 @@ _PIXELS_PER_CPU = 4000 * 224**2
 """The most pixels that the strong encoder is given for each core: a few minutes' work."""
 _GRID_BYTES, _PATCH_BYTES = 10**10, 3072
 """The most cache that a focus may take, and what a patch of the strong encoder takes."""
-_FEATURE_SETTINGS = frozenset(
-    {
-        "encoder",
-        "size",
-        "zoom",
-        "mirror",
-        "silhouette",
-        "depths",
-        "pooling",
-        "focus_grid",
-        "by_name",
-    }
-)
+_FEATURE_SETTINGS = {"encoder", "size", "zoom", "mirror", "silhouette", "by_name"}
+_FEATURE_SETTINGS |= {"depths", "pooling", "focus_grid"}
 _SUBJECT_EPOCHS = 800_000
 """Heads train for fewer epochs on large data, so that they see about this many subjects."""
 _FINETUNES_FROM = 1000
@@ -44,12 +33,13 @@ _FINETUNES_FROM = 1000
 _BALANCED_METRICS = ("balanced_accuracy", "macro_f1")
 """Metrics of the predicted class that class weights can improve."""
 
-CORRECTABLE: dict[str, Value] = {"random_interventions": 0.25}
+CORRECTABLE: dict[str, Value] = {"random_interventions": 0.25, "warm_start": True}
 """What trained heads need in order to answer well from corrected concepts."""
 
 _REFERENCES: list[dict[str, Value]] = [
     {"model": "standard", "gamma": 0.0},
-    {"model": "true-concepts", "target_layers": "none", "lr": 1e-2, "weight_decay": 0.0},
+    {"model": "true-concepts", "target_layers": "none", "warm_start": True, "lr": 1e-3}
+    | {"weight_decay": 0.0},
 ]
 _MOST_FINALISTS = 16
 _FINALIST: dict[str, Value] = {"finetune": "all", "average": True, "mirror": True, "batch": 32}
@@ -87,6 +77,8 @@ def defaults_for(
     if spec.sampler == "grid":
         return Defaults(space, [], [])
     space |= _heads(spec, np.diff(dataset.offsets).max() > 1, tiny, len(dataset))
+    if spec.space.keys() <= _FEATURE_SETTINGS:  # The closed form would ignore any other setting.
+        space |= CORRECTABLE | {"model": ["ridge", *space["model"]]}
     if len(dataset.schema.views) > 1:
         space["by_name"] = [True, False]
     if embeddings:
@@ -101,8 +93,6 @@ def defaults_for(
         space |= _features(views, dataset.preparation.cut, cpus, gpus > 0)
     if not spec.space.keys() & {"finetune", "standardise"}:
         space |= _pooling(spec, space, dataset)
-    if spec.space.keys() <= _FEATURE_SETTINGS:  # The closed form would ignore any other setting.
-        space |= CORRECTABLE | {"model": ["ridge", *space["model"]]}
     count = spec.finalists
     if count is None:
         worthwhile = len(dataset) >= _FINETUNES_FROM and (gpus or spec.hours)
@@ -138,8 +128,7 @@ def _heads(spec: Spec, several_views: bool, tiny: bool, subjects: int) -> dict[s
     return {
         "model": ["mvcbm", "coop"],
         "training": ["sequential", "joint"],
-        # An LSTM as wide as a pretrained encoder costs ten times all the other heads.
-        "fusion": ["mean", "lstm" if tiny else "attention"] if several_views else "mean",
+        "fusion": ["mean", "max"] if several_views else "mean",
         "standardise": True,
         "concept_layers": "256-64" if tiny else ["none", "128"],
         "dropout": {"range": [0.0, 0.7]},

@@ -21,7 +21,6 @@ from cbmtune.cbm.interventions.policies import intervention_scores
 from cbmtune.cbm.training.inference import Logits
 from cbmtune.cbm.training.linear import Affine
 from cbmtune.cbm.training.stack import Stack
-from cbmtune.cbm.training.true_concepts import true_concept_head
 from cbmtune.tuning.state.run import Run
 
 _SCALE_SUBJECTS = 512
@@ -82,6 +81,5 @@ def _reference(stack: Stack, member: int, fold: int, scorer: Scorer) -> Affine:
     """The fold's logistic regression on the true concepts, with the member's class weights."""
     own, known = stack.members[member], _references.setdefault(scorer, {})
     if (key := (fold, own.config.class_weights)) not in known:
-        stats, variables = stack.balance(member), stack.scaled_variables(member)
-        known[key] = true_concept_head(stack.dataset, own.subjects, stats, variables)
+        known[key] = stack.true_concept_head(member)
     return known[key]

@@ -92,3 +92,25 @@ def test_the_true_concept_head_is_scikit_learns_logistic_regression(
     head = true_concept_head(digits, training, stats, np.zeros((399, 0)))
     expected = LogisticRegression(C=1.0, tol=1e-6).fit(x, digits.labels[training])
     assert softmax(head(x), 1) == pytest.approx(expected.predict_proba(x), abs=2e-3)
+
+
+@pytest.mark.parametrize("model", ["mvcbm", "coop", "true-concepts"])
+def test_a_warm_start_answers_from_true_concepts_before_any_step(
+    configure, stack_of, digits, model
+):
+    settings = {"model": model, "target_layers": "none", "bottleneck": "probabilities"}
+    stack = stack_of((configure(**settings, warm_start=True, random_interventions=0.25), 400))
+    bottleneck = Bottleneck.of(stack, 0, stack.predict([np.arange(600)])[0], NEW)
+    assert log_loss(digits.labels[NEW], bottleneck.predict(digits.concepts[NEW]).classes) < 0.15
+
+
+def test_the_max_fusion_finds_what_only_one_view_shows(configure, stack_of, digits):
+    def auroc(fusion):
+        stack = stack_of((configure(fusion=fusion, standardise=True, batch=50, lr=1e-2), 400))
+        stack.train(15)
+        known = ~np.isnan(digits.concepts[NEW, 0])
+        return roc_auc_score(
+            digits.concepts[NEW, 0][known], stack.predict([NEW[known]])[0].concepts[:, 0]
+        )
+
+    assert auroc("max") > auroc("mean") + 0.01
