@@ -42,17 +42,31 @@ def cached_rows(
     """
     if rows == 0:
         return fill(0, 0)
-    folder = cache_home() / "rows"
-    name = hashlib.sha256(f"{rows} {key}".encode()).hexdigest()[:32]
-    with disk_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        entry = _Entry.open(folder / f"{name}.rows", rows)
+    path = _path(key, rows)
+    with disk_errors(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        entry = _Entry.open(path, rows)
     with entry.file:
         entry.wait_for_others(wait_seconds)
         for wait in (False, True):
             for start in range(0, rows, chunk):
                 entry.complete(start, min(start + chunk, rows), fill, wait)
         return entry.mapped()
+
+
+def finished_rows(key: str, rows: int) -> NDArray[Any] | None:
+    """What `cached_rows` would give, if the cache has all of it."""
+    if not (path := _path(key, rows)).exists():
+        return None
+    with disk_errors(path.parent):
+        entry = _Entry.open(path, rows)
+    with entry.file:
+        return entry.mapped() if entry.is_done(0, rows) else None
+
+
+def _path(key: str, rows: int) -> Path:
+    name = hashlib.sha256(f"{rows} {key}".encode()).hexdigest()[:32]
+    return cache_home() / "rows" / f"{name}.rows"
 
 
 @dataclass(frozen=True)
@@ -94,13 +108,13 @@ class _Entry:
 
     def complete(self, start: int, stop: int, fill: Fill, wait: bool) -> None:
         """Fill these rows, unless they are done, or taken and `wait` is false."""
-        if self._is_done(start, stop):
+        if self.is_done(start, stop):
             return
         lock = self.path.with_suffix(f".{start}.lock")
         with _lock(lock, wait) as taken:
             if not taken:
                 return
-            if not self._is_done(start, stop):
+            if not self.is_done(start, stop):
                 values = np.ascontiguousarray(fill(start, stop))
                 assert len(values) == stop - start, "fill returned the wrong number of rows"
                 with disk_errors(self.path.parent):
@@ -110,7 +124,7 @@ class _Entry:
 
     def wait_for_others(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not self._is_done(0, self.rows):
+        while time.monotonic() < deadline and not self.is_done(0, self.rows):
             if self._layout() is None:
                 return
             time.sleep(0.05)
@@ -151,7 +165,7 @@ class _Entry:
         size = os.fstat(self.file.fileno()).st_size
         return size == (layout.size if layout else 0)
 
-    def _is_done(self, start: int, stop: int) -> bool:
+    def is_done(self, start: int, stop: int) -> bool:
         return os.pread(self.file.fileno(), stop - start, _PAGE + start).count(1) == stop - start
 
 

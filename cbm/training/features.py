@@ -17,6 +17,7 @@ from cbmtune.cbm.encoders.pretrained import Pretrained
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.layers import stream
 from cbmtune.cbm.precision import Precision
+from cbmtune.cbm.training.earlier_features import EarlierFeatures
 from cbmtune.cbm.training.loader import FeatureLoader, mean_of_views
 from cbmtune.cbm.training.readings import Fitted, Readings
 from cbmtune.cluster.storage.store import Store
@@ -143,15 +144,24 @@ class _Extraction:
         return int(self.cache.dataset.offsets[-1]) * (1 + self.draws)
 
     @property
-    def key(self) -> str:
+    def recipe(self) -> str:
+        """The hash of all that decides a view's features, besides the view."""
         weights = [self.pretrained.architecture, self.pretrained.digest, self.cache.precision]
-        data = self.cache.dataset.fingerprint
-        return digest([ENGINE, data, weights, self.config.feature_settings()])
+        return digest([ENGINE, weights, self.config.feature_settings()])
+
+    @property
+    def key(self) -> str:
+        return digest([self.recipe, self.cache.dataset.fingerprint])
+
+    @property
+    def entry(self) -> str:
+        """Its name in the node's cache."""
+        return f"features-{self.key}"
 
     def cached(self) -> Array:
         if self.cache.dataset.preparation.embedding:
             return self.cache.dataset.embeddings()
-        name = f"features-{self.key}"
+        name = self.entry
         if self.cache.shared is not None:
             return cached_rows(name, self.rows, lambda start, _: self.shard(start), _SHARD_ROWS)
         chunk = max(2 * self._batch(2**19), self._batch(self._pixels_at_once))
@@ -194,22 +204,32 @@ class _Extraction:
         pixels = self.cache.pixels(self.config)
         return lambda start, stop: np.array(pixels[start:stop])
 
+    @cached_property
+    def _earlier(self) -> EarlierFeatures:
+        return EarlierFeatures(self.recipe, self.entry, self.rows)
+
     def _encode(self, start: int, stop: int) -> Array:
-        views, device = int(self.cache.dataset.offsets[-1]), self.cache.device
+        views, done = int(self.cache.dataset.offsets[-1]), []
         self.cache.on_progress("extracting features", start, self.rows)
-        encoder, done = self.cache._encoder(self.config, self.pretrained), []
         while start < stop:
             draw, first = divmod(start, views)
             # Augmentation is drawn on the CPU, in the CPU's batches, so that every device agrees.
             batch = self._batch(2**19 if draw else self._pixels_at_once)
             count = min(batch - start % batch, stop - start, views - first)
-            seed = int(stream((), "draws", start).integers(2**62))
-            generator = torch.Generator().manual_seed(seed) if draw else None
-            done.append(encoder.frozen(send(self._decode(first, first + count), device), generator))
+            pixels = self._decode(first, first + count)
+            if draw:
+                seed = int(stream((), "draws", start).integers(2**62))
+                done.append(self._frozen(pixels, torch.Generator().manual_seed(seed)))
+            else:
+                done.append(self._earlier.fill(start, pixels, self._frozen))
             start += count
-        rows = torch.cat(done)
         if self.config.pools_patches and self.cache.shared is None:
             self.layout()
+        return np.concatenate(done)
+
+    def _frozen(self, pixels: Array, generator: torch.Generator | None = None) -> Array:
+        encoder = self.cache._encoder(self.config, self.pretrained)
+        rows = encoder.frozen(send(pixels, self.cache.device), generator)
         if self.config.grid:  # Such rows are long, and half precision halves the cache.
             rows = rows.clamp(-_LARGEST_HALF, _LARGEST_HALF).half()
         return rows.cpu().numpy()
