@@ -8,10 +8,12 @@ import numpy as np
 
 from cbmtune.cbm.config import SCOPES
 from cbmtune.cbm.plugins import is_import_path
+from cbmtune.cbm.suitability import require_suited
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.datasets.copies import blank_views, copies_of, signatures
 from cbmtune.datasets.dataset import Dataset
+from cbmtune.tuning.spec.space import Choice, Dimension
 from cbmtune.tuning.spec.sweep_spec import Spec
 from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import FOLDS, Run, read_run
@@ -20,10 +22,11 @@ from cbmtune.tuning.state.searches import Origin
 INHERITED = 5
 """How many of the earlier run's configurations go first."""
 FEATURES = [name for name, scope in SCOPES.items() if scope.cache and scope.follows_search]
+FEATURES += ["pooling", "projection"]
 
 
 def read_origin(spec: Spec, dataset: Dataset) -> tuple[Origin, dict[str, Any]]:
-    """The run that `from` names, and the part of its space that says how images are read."""
+    """The run that `from` names, and how it read its images, unless the new run reads otherwise."""
     earlier = read_run(resolve_output(str(spec.from_)))
     if earlier.spec.out == spec.out:
         raise UserError(f"from and out are both {spec.out}. To go on with it, leave `from` out.")
@@ -31,18 +34,39 @@ def read_origin(spec: Spec, dataset: Dataset) -> tuple[Origin, dict[str, Any]]:
     if not ranked:
         raise UserError(f"from is {earlier.spec.out}, which has no complete concept model.")
     space = earlier.space(ranked[0].proposal.search, ranked[0].proposal.row)
-    features = {n: each.written() for n, each in space.dimensions.items() if n in FEATURES}
-    fixed = {} if dataset.has_masks else {"silhouette": False}
-    best = [result.config.settings() | fixed for result in ranked[:INHERITED]]
-    for settings in best:
-        settings.pop("epochs", None)  # The best count depends on the number of subjects.
+    features = {name: each for name, each in space.dimensions.items() if name in FEATURES}
+    chosen = spec.space.keys() & {"encoder", "size", "finetune"}
+    if (
+        chosen
+        or spec.sampler == "grid"
+        or not all(_suits(name, each, dataset) for name, each in features.items())
+    ):
+        features = {}
+    # The best epoch count depends on the number of subjects.
+    dropped = {"epochs", *(() if features else FEATURES)}
+    settings = (result.config.settings().items() for result in ranked[:INHERITED])
+    best = [
+        {n: v for n, v in own if n not in dropped and _suits(n, Choice((v,)), dataset)}
+        for own in settings
+    ]
+    best = [own for own in best if "model" in own]
     code = [settings.get(name) for settings in best for name in ("model", "encoder")]
-    code += space.listed("encoder")
+    code += space.listed("encoder") if features else ()
     for path in (str(each) for each in code if is_import_path(str(each))):
         if not spec.names(path):
             raise UserError(f"{earlier.spec.out} runs the code '{path}'. Name it in `space` too.")
     origin = Origin(run=str(earlier.spec.out), best=best, shared=_shared(earlier, dataset))
-    return origin, features | fixed
+    return origin, {name: each.written() for name, each in features.items()}
+
+
+def _suits(name: str, values: Dimension, dataset: Dataset) -> bool:
+    """Whether the new data allows these values. It may lack masks, named views or pixels."""
+    listed = values.values if isinstance(values, Choice) else (values.low, values.high)
+    masked = {"silhouette": (True,), "pooling": ("mask", "focus")}.get(name, ())
+    with suppress(UserError):
+        require_suited({name: listed}, dataset)
+        return dataset.has_masks or not set(masked) & set(listed)
+    return False
 
 
 def _shared(earlier: Run, dataset: Dataset) -> int:

@@ -75,11 +75,13 @@ class Comparator:
     def variants(self) -> tuple[Comparison, ...]:
         """Each variant's best of its first N trials, where N is the fewest that any variant had.
 
-        A grid's points all count, and its named rows take the place of variants.
+        A grid's points all count, and its named rows take the place of variants. A configuration
+        that was chosen beforehand is no trial.
         """
         tries: defaultdict[str, list[TrialResult]] = defaultdict(list)
         for result in sorted(self.leaderboard.all.values(), key=lambda s: s.proposal.number):
-            if result.status != "running" and not result.finalist:
+            chosen_before = result.proposal.role in ("finalist", "named", "inherited")
+            if result.status != "running" and not chosen_before:
                 tries[result.name].append(result)
         rivals = [len(own) for own in tries.values() if own[0].config.kind.competes]
         budget = None if self.run.spec.sampler == "grid" else min(rivals, default=1)
@@ -113,7 +115,8 @@ class Comparator:
         raw = self._compare(self.leaderboard.leaders[0], alone, 1)
         assert raw.interval is not None
         luck = raw.score - corrected
-        ends = [end - part for end in raw.interval for part in (0, luck)]
+        most = GOALS[self.run.spec.metric].ceiling
+        ends = [min(max(end - part, -most), most) for end in raw.interval for part in (0, luck)]
         return ImagesWorth(
             without=raw.score - raw.difference,
             difference=raw.difference - luck,

@@ -24,8 +24,9 @@ def study_journal(leaderboard: Leaderboard) -> bytes:
     """A trial for each configuration, in the order in which they were proposed."""
     spec, searched = leaderboard.run.spec, Searched(leaderboard)
     distributions = {name: _distribution(each) for name, each in searched.dimensions.items()}
-    if spec.rows:
-        distributions["row"] = CategoricalDistribution(list(spec.rows))
+    rows = dict.fromkeys([*spec.rows, *(each.proposal.row for each in leaderboard.all.values())])
+    if any(rows):
+        distributions["row"] = CategoricalDistribution(list(rows))
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "journal"))

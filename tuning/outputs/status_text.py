@@ -31,9 +31,9 @@ def describe_run(results: Results, top: int = 10) -> str:
     lines = [f"{state} at {when}: {tally or 'none'} of {planned} configurations."]
     complete = [row for row in results.leaderboard if row["status"] == "complete"]
     rows = [row for row in complete if row["rank"]][:top]
-    if any(row["row"] for row in complete):
-        lines += ["", _paper_table(complete), ""]
-    elif complete:
+    if named := [row for row in complete if row["row"]]:
+        lines += ["", _paper_table(named), ""]
+    if len(named) < len(complete):
         references = {row["variant"]: row for row in reversed(complete) if not row["rank"]}
         lines += ["", _leaderboard(results.leaderboard, [*rows, *references.values()], metric), ""]
     if summary.state != "running":
@@ -148,7 +148,7 @@ def _comparisons(results: Results) -> list[str]:
 def _paper_table(rows: list[dict[str, str]]) -> str:
     rows = sorted(rows, key=lambda row: int(row["number"]))
     names = [name for name in _PAPER_COLUMNS if any(row[name] for row in rows)]
-    body = [[row["row"] or row["variant"], *(_spread(row, name) for name in names)] for row in rows]
+    body = [[row["row"], *(_spread(row, name) for name in names)] for row in rows]
     return text_table([["mean ± sd over folds", *names], *body])
 
 

@@ -61,7 +61,9 @@ def first_proposals(leaderboard: Leaderboard) -> Iterator[Proposal]:
     for config in inherited(run.origin, space):
         yield leaderboard.proposal(config, "inherited")
     # A sampler would seldom draw these again, when all that has changed is the epoch counts.
-    earlier = (s for s in leaderboard.ranked() if s.ranks and s.proposal.search < run.search)
-    for result in islice(earlier, 0 if run.spec.sampler == "grid" else LEADERS):
+    ranked = leaderboard.ranked()
+    begun = any(result.proposal.search >= run.search for result in ranked)
+    earlier = (result for result in ranked if result.ranks)
+    for result in islice(earlier, 0 if begun or run.spec.sampler == "grid" else LEADERS):
         if (config := space.with_its_epochs(result.config)) in space:
             yield leaderboard.proposal(config, "inherited")

@@ -32,6 +32,7 @@ class FollowUps:
         if not self.left or len(leaderboard.open) > (1 - _ENDED) * len(leaderboard.all):
             return []
         ranking = [s for s in leaderboard.ranked() if s.ranks and not s.proposal.is_followup]
+        ranking = [s for s in ranking if s.proposal.search <= leaderboard.run.search]
         # A finalist may have to stop at any epoch, which a concept stage cannot.
         joint = [s for s in ranking if s.config.stages == ("joint",) and not s.config.kind.solver]
         frozen = [s for s in joint if s.config.finetune == "none"]
@@ -43,6 +44,9 @@ class FollowUps:
             ),
             *map(partial(self._changed, "finalist"), cycle(frozen), self.finalists),
         ]
+        # A known one leaves no record, so a resume must come to the same one from the same best.
+        if leaderboard.open and any(proposal.id in leaderboard.all for proposal in proposals):
+            return []
         self.finalists, self.references = [], []
         return list({proposal.id: proposal for proposal in proposals}.values())
 

@@ -59,6 +59,10 @@ class OptunaSampler:
         for result in earlier:
             self._add(result.config, result.proposal.id)
             self._tell_study(result)
+        # One that was chosen beforehand is none of its variant's equal share of the trials.
+        self._tried -= Counter(
+            s.config.variant for s in earlier if s.proposal.role in ("named", "inherited")
+        )
         self._variants = {
             paper.variant: {n: value for n, value in paper.settings().items() if n in VARIANT}
             for paper in papers
@@ -67,6 +71,7 @@ class OptunaSampler:
         self._before, self._wanted = len(earlier) - own, len(earlier) - own + spec.budget
         self._quota = int(_EVEN_FRACTION * self._wanted / len(papers))
         untried = [paper for paper in papers if paper.variant not in self._tried]
+        untried = [paper for paper in untried if self._id(paper) not in self._trials]
         self._planned = deque(untried[: max(0, (spec.budget + 1) // 2 - own)])
         self._unvisited: Iterator[Settings] = self.space.points()
 

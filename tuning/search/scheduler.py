@@ -280,10 +280,13 @@ class Search:
         return bool(proposals)
 
     def _add(self, proposal: Proposal) -> TrialResult | None:
-        """Record a new configuration. A known one is taken over if shelved, or in another row."""
+        """Record a new configuration. A known one is taken over if it is shelved, or if the sampler
+        has it in another row or counts it as a trial."""
         number = self._number
         if known := self.leaderboard.all.get(proposal.id):
-            if not known.proposal.shelved and proposal.row in ("", known.proposal.row):
+            moved = proposal.row not in ("", known.proposal.row)
+            drawn = known.proposal.is_followup and proposal.role in ("paper", "sampled")
+            if not (known.proposal.shelved or moved or drawn):
                 return None
             number = known.proposal.number
         self._number += not known

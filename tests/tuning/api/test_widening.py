@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from PIL import Image
 
+import cbmtune
 from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.outputs import corrected_scores
+from cbmtune.tuning.outputs.status_text import describe_run
 from cbmtune.tuning.search import optuna_sampler
 from cbmtune.tuning.search.tasks import Outcome
 from cbmtune.tuning.state import artifacts
@@ -210,6 +213,22 @@ def test_references_follow_the_models_that_the_user_names(sweep, local, models, 
     assert not local.tasks
 
 
+def test_a_trial_that_was_a_reference_before_is_counted(sweep, local):
+    sweep({"model": "pcbm"}, trials=1, references=True)
+    [box] = (s.config.settings() for s in results(local.out) if s.config.model == "standard")
+    for trains in (3, 0):
+        sweep(box | {"epochs": [2, 4], "weight_decay": [0, 0.1]}, trials=2)
+        assert len(local.fits("joint")) == trains
+
+
+def test_a_table_of_rows_follows_a_search_and_may_lose_to_it(sweep, tmp_path):
+    sweep(COOP | {"epochs": 12}, trials=1)
+    found = sweep(COOP | {"lr": 1e-9}, **GRID, rows={"Slow": {}})
+    assert "The winner is coop-mean" in (text := describe_run(found)) and "Slow" in text
+    cbmtune.report(found.out, study=tmp_path / "study.log")
+    assert "Slow" in (tmp_path / "study.log").read_text()
+
+
 def test_code_that_only_a_stored_search_names_is_not_run(sweep, local):
     sweep(COOP, **GRID)
     sweep(RATES, **GRID)
@@ -230,6 +249,19 @@ def test_a_winner_keeps_its_scores_if_it_cannot_train_again_for_its_weights(swee
     assert local.tasks
 
 
+def test_data_without_masks_starts_from_a_run_that_read_them(local, make_data, tmp_path):
+    for number in range(48):
+        Image.new("L", (8, 8), 255).save(tmp_path / f"mask={number}.png")
+    masked, earlier = (
+        make_data("masked", mask="mask{visit}.png", cut=False),
+        str(tmp_path / "earlier"),
+    )
+    local(COOP | {"silhouette": True, "alpha": 7}, data=masked, out=earlier, **GRID)
+    local(COOP, data=make_data(), trials=1, from_=earlier)
+    first = results(local.out)[0]
+    assert (first.status, first.config.alpha, first.config.silhouette) == ("complete", 7, False)
+
+
 def test_a_run_starts_from_the_best_of_another(local, make_data, tmp_path):
     before = make_data("before", each=24)
     local({"model": "coop", "size": 4}, data=before, trials=7, out=str(tmp_path / "earlier"))
@@ -239,6 +271,7 @@ def test_a_run_starts_from_the_best_of_another(local, make_data, tmp_path):
     own = results(local.out)
     assert [s.config for s in own[:5]] == [c.model_copy(update={"epochs": 3}) for c in best]
     assert len(own) == 7 and {s.config.size for s in own} == {4}
+    assert found.summary.variants[0].tried == 2
     assert found.summary.shared_subjects == 48  # Six of them are copies in another brightness.
     assert "48 of these 60 subjects" in (local.out / "report.html").read_text()
 

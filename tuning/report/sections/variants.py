@@ -97,7 +97,7 @@ def _all_metrics(source: Source) -> Iterator[Block]:
     if not best:
         yield Text("No configuration is complete.", style="note")
         return
-    order = [name for name in source.run.spec.rows if name in best] or list(best)
+    order = list({name: None for name in (*source.run.spec.rows, *best) if name in best})
     what = "row" if source.run.spec.rows else "variant"
     marked = order.index(source.winner.name) if source.winner else None
     corrected = tuple(name for name in SCORES if name.startswith("interven"))
