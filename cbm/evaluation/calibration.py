@@ -64,6 +64,9 @@ class Calibrator(Frozen):
     threshold: float | None = None
     """Of two classes, the positive one is called from this calibrated probability up."""
     aim: Aim | None = None
+    fades: bool = False
+    """Whether the calibration counts only by the share of the concepts that are not set. It was
+    fitted to predicted concepts, and would spoil a model that answers well from corrected ones."""
 
     @classmethod
     def fit(cls, probabilities: Array, labels: Array, aim: Aim | None = None) -> "Calibrator":

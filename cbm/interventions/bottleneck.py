@@ -247,7 +247,8 @@ class TargetHeads(nn.Module):
             assert out.classes is not None
             classes.append(out.classes.to(known.dtype).softmax(-1))
             concepts.append(scale.values(out.concepts.to(known.dtype), known, self.schema))
-        return calibrated_mean(torch.stack(classes), self.calibrator), torch.stack(concepts).mean(0)
+        answer = calibrated_mean(torch.stack(classes), self.calibrator, known)
+        return answer, torch.stack(concepts).mean(0)
 
 
 @dataclass(frozen=True)
@@ -288,7 +289,7 @@ class Ensemble:
 
     def predict_hard(self) -> Prediction:
         each = [member.predict_hard() for member in self.members]
-        classes = calibrated_mean(_double([own.classes for own in each]), self.decision)
+        classes = calibrated_mean(_double([own.classes for own in each]), self.decision, None)
         return Prediction(self._rounded(classes), _mean([own.concepts for own in each]))
 
     def _rounded(self, classes: Tensor) -> Array:
@@ -299,12 +300,21 @@ class Ensemble:
         return _mean([member.weights() for member in self.members])
 
 
-def calibrated_mean(probabilities: Tensor, decision: Calibrator) -> Tensor:
-    """From the members' probabilities [M, ..., C] to the model's [..., C]."""
-    if own := decision.calibration:
-        logs = probabilities.clamp(min=FLOOR).log()
-        probabilities = (own.slope * logs + logs.new_tensor(own.offsets)).softmax(-1)
+def calibrated_mean(probabilities: Tensor, decision: Calibrator, known: Tensor | None) -> Tensor:
+    """From the members' probabilities [M, ..., C] to the model's, given what is set [..., K]."""
+    if decision.calibration:
+        probabilities = calibrated(probabilities.clamp(min=FLOOR).log(), decision, known)
     return probabilities.mean(0)
+
+
+def calibrated(logs: Tensor, decision: Calibrator, known: Tensor | None) -> Tensor:
+    """Probabilities from log-probabilities."""
+    if (own := decision.calibration) is None:
+        return logs.softmax(-1)
+    changed = own.slope * logs + logs.new_tensor(own.offsets)
+    if decision.fades and known is not None:
+        changed = logs + (changed - logs) * known.isnan().to(logs.dtype).mean(-1, keepdim=True)
+    return changed.softmax(-1)
 
 
 def _continuous(schema: Schema) -> Tensor:

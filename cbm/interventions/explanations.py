@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cbmtune.cbm.evaluation.metrics import Array
-from cbmtune.cbm.interventions.bottleneck import Bottleneck, Ensemble
+from cbmtune.cbm.interventions.bottleneck import Bottleneck, Ensemble, calibrated
 
 _STEPS = 128
 _EFFECT_SUBJECTS = 64
@@ -33,7 +33,7 @@ def contributions(ensemble: Ensemble, known: Array | None, target: int) -> tuple
         gaps.append(torch.cat([member.inputs(known), member.variables], 1) - mean)
         paths.append((mean + along * gaps[-1]).requires_grad_())
     with torch.enable_grad():
-        log_odds = _head_log_odds(ensemble, paths)[:, target]
+        log_odds = _head_log_odds(ensemble, paths, known)[:, target]
         gradients = torch.autograd.grad(log_odds[1:].mean(), paths)
     columns = sum((g.sum(0) * gap[0]).double() for g, gap in zip(gradients, gaps, strict=True))
     widths = [len(own.columns) for own in (*ensemble.schema.concepts, *ensemble.schema.variables)]
@@ -122,14 +122,14 @@ def evenly_spaced(count: int) -> Array:
     return np.linspace(0, count - 1, min(count, _EFFECT_SUBJECTS)).round().astype(int)
 
 
-def _head_log_odds(ensemble: Ensemble, inputs: Sequence[Tensor]) -> Tensor:
+def _head_log_odds(
+    ensemble: Ensemble, inputs: Sequence[Tensor], known: Array | None = None
+) -> Tensor:
     """[n, C] what `Ensemble.predict` computes, from each member's inputs, with gradients."""
-    each = []
+    each, given = [], None if known is None else torch.tensor(known)
     for member, values in zip(ensemble.members, inputs, strict=True):
         logs = member.class_logits(values).double().log_softmax(-1)
-        if calibration := ensemble.decision.calibration:
-            logs = calibration.slope * logs + torch.tensor(calibration.offsets)
-        each.append(logs.softmax(-1))
+        each.append(calibrated(logs, ensemble.decision, given))
     return _log_odds(torch.stack(each).mean(0))
 
 

@@ -142,8 +142,10 @@ def _limits(card: Card) -> Iterator[str]:
         yield "The calibration holds where the classes are as common as in the training data."
     if config.kind.competes:
         yield (
-            "Concept probabilities are not calibrated. The label's calibration and threshold are "
-            "not fitted to corrected concepts: see their effect with `cbm-tune interventions`."
+            "Concept probabilities are not calibrated. "
+            * (config.model != "ridge")
+            + "The label's calibration and threshold are not fitted to corrected concepts: see "
+            "their effect with `cbm-tune interventions`."
         )
         if config.training == "joint" or config.bottleneck != "hard":
             yield "A concept's score can carry other signs too, and the label may rest on those."

@@ -75,6 +75,8 @@ def refit(
             train(trained[-1], stage_epochs(config, stage))
         stages = [stack.weights(0) for stack in trained]
         model, moments = from_weights(member, inputs, pretrained, stages)
+    # The closed form has set its own scale, on held-out predictions.
+    folds = () if config.model == "ridge" else folds
     card = model.card.model_copy(update={"rescaling": rescaling(moments, folds)})
     return replace(model, card=card)
 

@@ -12,7 +12,9 @@ from cbmtune.cbm.saved.refit import refit
 from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.api.export import export
 
-CALIBRATED = Calibrator(calibration=Calibration(slope=3, offsets=(0.4, -0.2)), threshold=0.3)
+CALIBRATED = Calibrator(
+    calibration=Calibration(slope=3, offsets=(0.4, -0.2)), threshold=0.3, fades=True
+)
 OTHERS = ("cem", "cbm-ar", "single-cbm", "pcbm-h", "standard", "late-fusion", "true-concepts")
 
 
@@ -52,6 +54,7 @@ def assert_agrees(model, graph, pixels, counts):
     "settings",
     [
         {"seeds": 2, "fusion": "attention", "mirror": True},
+        pytest.param({"fusion": "max", "depths": 1, "projection": 8}, marks=pytest.mark.long),
         {"model": "ridge", "depths": 1, "pooling": "centre", "cross_fit": 0.1},
         *(pytest.param({"model": name}, marks=pytest.mark.long) for name in OTHERS),
         pytest.param({"model": "ssmvcbm", "finetune": "all"}, marks=pytest.mark.long),

@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from cbmtune.cbm.evaluation.calibration import Calibrator
+from cbmtune.cbm.evaluation.calibration import Calibration, Calibrator
 from cbmtune.cbm.interventions.bottleneck import Bottleneck, Ensemble
 from cbmtune.cbm.interventions.explanations import contributions
 from cbmtune.cbm.training import true_concepts
@@ -114,3 +114,15 @@ def test_the_max_fusion_finds_what_only_one_view_shows(configure, stack_of, digi
         )
 
     assert auroc("max") > auroc("mean") + 0.01
+
+
+def test_a_fading_calibration_leaves_wholly_corrected_answers_alone(solved, digits):
+    bottleneck, known = solved(digits, 0.1)[1], np.nan_to_num(digits.concepts[NEW])
+    fixed = Calibrator(calibration=Calibration(slope=3, offsets=(0.4, -0.2)))
+    fading = Ensemble([bottleneck], fixed.model_copy(update={"fades": True}))
+    assert fading.predict().classes == pytest.approx(
+        Ensemble([bottleneck], fixed).predict().classes
+    )
+    assert fading.predict(known).classes == pytest.approx(
+        bottleneck.predict(known).classes, abs=1e-6
+    )
