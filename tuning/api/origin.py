@@ -9,6 +9,7 @@ import numpy as np
 from cbmtune.cbm.config import SCOPES
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.suitability import require_suited
+from cbmtune.cbm.suitability import MASKED_POOLINGS
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.datasets.copies import blank_views, copies_of, signatures
@@ -43,6 +44,8 @@ def read_origin(spec: Spec, dataset: Dataset) -> tuple[Origin, dict[str, Any]]:
     ):
         features = {}
     # The best epoch count depends on the number of subjects.
+        if fixed and settings.get("pooling") in MASKED_POOLINGS:
+            settings["pooling"] = "centre"
     dropped = {"epochs", *(() if features else FEATURES)}
     settings = (result.config.settings().items() for result in ranked[:INHERITED])
     best = [

@@ -9,7 +9,9 @@ from sklearn.metrics import log_loss
 import cbmtune
 from cbmtune.cbm.evaluation.metrics import Measured
 from cbmtune.cbm.saved.model import Model
+from cbmtune.cbm.variants.gated import GatedTarget
 from cbmtune.datasets.dataset import open_dataset
+from cbmtune.tuning.outputs.status_text import describe_run
 from cbmtune.tuning.state.leaderboard import read_leaderboard
 from cbmtune.tuning.state.run import read_run
 from cbmtune.tuning.worker import validation
@@ -62,23 +64,21 @@ def test_the_closed_form_goes_first_and_sampling_ends_by_itself(search, local, l
 
 
 def test_a_configuration_that_is_poor_when_corrected_cannot_win(search, local, monkeypatch):
-    fair = search(trials=2)
-    for_ridge = validation.correction_gap
+    def ranked():
+        return [each for each in read_leaderboard(read_run(local.out)).ranked() if each.ranks]
 
     def gap(bottleneck, *arguments):
-        own = for_ridge(bottleneck, *arguments)
-        return Measured(np.float64(type(bottleneck.head).__name__ == "GatedTarget"), own.influence)
+        is_poor = isinstance(bottleneck.head, GatedTarget) == (winner.config.model == "ridge")
+        return Measured(np.float64(is_poor), measure(bottleneck, *arguments).influence)
 
+    search(trials=2)
+    winner, measure = ranked()[0], validation.correction_gap
     monkeypatch.setattr(validation, "correction_gap", gap)
     local.out = local.out.with_name("other")
-    found = search(trials=2, first=[{"random_interventions": 0, "lr": 1e-7}])
-    ranked = [each for each in read_leaderboard(read_run(local.out)).ranked() if each.ranks]
-    assert fair.summary.best["model"] == "ridge"
-    assert all(each.fails_corrections for each in ranked if each.config.model == "ridge")
-    assert [each.fails_corrections for each in ranked] == sorted(
-        s.fails_corrections for s in ranked
-    )
-    assert found.summary.best["model"] != "ridge"
+    assert "with a higher objective but poor corrected answers" in describe_run(search(trials=2))
+    fails = {each.proposal.id: each.fails_corrections for each in ranked()}
+    assert fails[winner.proposal.id]
+    assert list(fails.values()) == sorted(fails.values()) != [True] * len(fails)
 
 
 def test_a_small_budget_goes_at_most_half_on_the_papers_settings(search, local):
