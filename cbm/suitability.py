@@ -6,7 +6,7 @@ from cbmtune.cbm.registry import EMBEDDINGS, NO_PIXELS, Value, model_kind
 from cbmtune.cluster.errors import UserError
 from cbmtune.datasets.dataset import Dataset
 
-MASKED_POOLINGS = ("focus", "mask")
+_NEED_MASKS = {("pooling", "focus"), ("pooling", "mask"), ("silhouette", True)}
 _READS_PIXELS = {"label-free": "CLIP scores its concepts", "forest": "its features are textures"}
 _REASONS = {
     "finetune": "the encoder that made them is not at hand to train",
@@ -25,9 +25,9 @@ def require_suited(chosen: Mapping[str, Iterable[Value]], dataset: Dataset) -> N
 def _fault(name: str, value: Value, dataset: Dataset) -> str:
     if name == "by_name" and value and not dataset.schema.views:
         return "has no named views. Import it with --images NAME=PATTERN for each."
+    if (name, value) in _NEED_MASKS and not (dataset.has_masks or dataset.preparation.embedding):
+        return "was imported without --mask, and this needs masks."
     if not dataset.preparation.embedding:
-        if name == "pooling" and value in MASKED_POOLINGS and not dataset.has_masks:
-            return "has no masks. Import it with --mask."
         is_wrong = (name, value) == ("encoder", EMBEDDINGS)
         return "holds images. Name an encoder, or import with --embeddings." * is_wrong
     if name == "model" and (reason := _READS_PIXELS.get(model_kind(str(value)).solver)):

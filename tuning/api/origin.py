@@ -9,7 +9,6 @@ import numpy as np
 from cbmtune.cbm.config import SCOPES
 from cbmtune.cbm.plugins import is_import_path
 from cbmtune.cbm.suitability import require_suited
-from cbmtune.cbm.suitability import MASKED_POOLINGS
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.paths import resolve_output
 from cbmtune.datasets.copies import blank_views, copies_of, signatures
@@ -44,8 +43,6 @@ def read_origin(spec: Spec, dataset: Dataset) -> tuple[Origin, dict[str, Any]]:
     ):
         features = {}
     # The best epoch count depends on the number of subjects.
-        if fixed and settings.get("pooling") in MASKED_POOLINGS:
-            settings["pooling"] = "centre"
     dropped = {"epochs", *(() if features else FEATURES)}
     settings = (result.config.settings().items() for result in ranked[:INHERITED])
     best = [
@@ -65,10 +62,9 @@ def read_origin(spec: Spec, dataset: Dataset) -> tuple[Origin, dict[str, Any]]:
 def _suits(name: str, values: Dimension, dataset: Dataset) -> bool:
     """Whether the new data allows these values. It may lack masks, named views or pixels."""
     listed = values.values if isinstance(values, Choice) else (values.low, values.high)
-    masked = {"silhouette": (True,), "pooling": ("mask", "focus")}.get(name, ())
     with suppress(UserError):
         require_suited({name: listed}, dataset)
-        return dataset.has_masks or not set(masked) & set(listed)
+        return True
     return False
 
 

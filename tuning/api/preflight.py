@@ -158,10 +158,7 @@ def _weights(
     given += inherited(origin, whole)
     spaces = [Space(config.settings(), {}, classes) for config in given]
     for space in (*spec.spaces(defaults.space, classes).values(), *spaces):
-        if True in space.listed("silhouette") and not dataset.has_masks:
-            raise UserError(
-                f"space.silhouette needs masks, and {dataset.uri} has none. Use --mask."
-            )
+        require_suited({name: space.listed(name) for name in ("silhouette", "pooling")}, dataset)
         for model in (*space.listed("model"), *(each["model"] for each in defaults.references)):
             kind = model_kind(str(model))
             own = kind.fixed.get("encoder")

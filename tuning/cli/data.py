@@ -92,7 +92,11 @@ _TABLE_FILE = re.compile(r".*\.(csv|tsv|tab|txt|xls[xmb]?|ods|parquet|pq)", re.I
 @click.option("--size", type=int, metavar="N", help="The longest stored side.  [default: 512]")
 @click.option("--crop", metavar="L,T,R,B", help="Cut this box, in pixels, from every image.")
 @click.option("--mask", metavar="PATTERN", help="A row's masks. Images are cut around them.")
-@click.option("--cut/--no-cut", default=None, help="--no-cut keeps masks with whole images.")
+@click.option(
+    "--cut/--no-cut",
+    default=None,
+    help="--no-cut lets masks teach where to look, so new images need none.",
+)
 @click.option(
     "--mask-margin", type=float, metavar="SHARE", help="Room around a mask.  [default: 0.25]"
 )

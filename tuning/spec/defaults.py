@@ -42,10 +42,10 @@ _REFERENCES: list[dict[str, Value]] = [
     | {"weight_decay": 0.0},
 ]
 _MOST_FINALISTS = 16
-_FINALIST: dict[str, Value] = {"finetune": "all", "average": True, "mirror": True, "batch": 32}
+_FINALIST: dict[str, Value] = {"finetune": "all", "average": True, "batch": 32}
 _FINALIST |= {"lr": 1e-3, "dropout": 0.0, "epochs": 20}
 _FINALISTS: list[dict[str, Value]] = [
-    {"augment": "flips", "encoder_lr_scale": 0.3},
+    {"augment": "flips", "mirror": True, "encoder_lr_scale": 0.3},
     {"augment": "paper", "encoder_lr_scale": 0.1},  # For images whose orientation matters.
 ]
 

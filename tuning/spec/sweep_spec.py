@@ -80,8 +80,9 @@ class Spec(_Strict):
     """Configurations to [try first](studies.md#configurations-to-try-first), as a list of
     settings."""
     trials: int | None = Field(None, ge=1, le=100_000)
-    """Configurations to sample from this space: by default 64, or 24 on the built-in data. Those
-    that go first, finalists and references come on top. A grid ignores it."""
+    """Configurations to sample from this space: by default up to 64, or 24 on the built-in data,
+    while they gain. Those that go first, finalists and references come on top. A grid ignores
+    it."""
     hours: float | None = Field(None, gt=0)
     """This command's time limit. Fits in progress stop at a checkpoint, and the run is scored."""
     finalists: int | None = Field(None, ge=0, le=16)
@@ -108,7 +109,8 @@ class Spec(_Strict):
     are the mean of each class against the rest."""
     concept_weight: float = Field(0.25, ge=0)
     """The objective is the metric (negated for `log_loss`) plus this × mean concept AUROC. It keeps
-    a model whose concepts mean nothing from winning."""
+    a model whose concepts mean nothing from winning. The default search adds
+    [more rules](scores.md#how-the-winner-is-chosen)."""
     objectives: tuple[Literal["task", "concepts", "interventions"], ...] = ()
     """Two or three of `task`, `concepts` and `interventions`: search for their Pareto front,
     without pruning."""
