@@ -139,10 +139,11 @@ class FitLoop:
     def _record(self, running: RunningFit, validation: Validation, epoch: int) -> None:
         measured, fit = validation.measured, running.fit
         goal, arrays = scored(measured, self.task.run, running.request.config, epoch)
+        gaps = (math.nan,) * len(fit.epochs)  # An earlier version's checkpoint may lack a score.
         running.update(
             epochs=(*fit.epochs, epoch),
             objective=(*fit.objective, goal),
-            scores={n: (*fit.scores.get(n, ()), float(m.value)) for n, m in measured.items()},
+            scores={n: (*fit.scores.get(n, gaps), float(m.value)) for n, m in measured.items()},
             sketches=(*fit.sketches, validation.sketch) if validation.sketch else (),
         )
         running.arrays |= arrays
