@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cbmtune.cbm.evaluation.metrics import METRICS
-from cbmtune.cbm.evaluation.scoring import GOALS
+from cbmtune.cbm.evaluation.scoring import CORRECTION_GAP, GOALS
 from cbmtune.cluster.errors import UserError
 from cbmtune.cluster.storage.uris import open_store
 from cbmtune.tuning.outputs.comparisons import fold_overlap, paired_test
@@ -97,7 +97,7 @@ def _fold_means(
     for name in winners[0].fits[0].scores:
         if name in winners[1].fits[0].scores and (same_concepts or name in METRICS):
             first, second = (winner.scores(name) for winner in winners)
-            ceiling = math.inf if name.endswith("log_loss") else 1.0
+            ceiling = math.inf if name.endswith(("log_loss", CORRECTION_GAP)) else 1.0
             ends = math.nan, math.nan
             if len(first) > 1:
                 ends = paired_test(second - first, overlap, ceiling).interval

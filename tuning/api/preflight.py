@@ -46,7 +46,7 @@ class Checked:
         """Fix the rest from the hardware, and store the run."""
         spec, dataset = self.spec, self.dataset
         defaults = defaults_for(spec, dataset, cpus, gpus, precision, len(self.folds.validation))
-        defaults = _with_features(defaults, spec, self.features)
+        defaults = _with_features(defaults, self.features)
         weights = _weights(spec, defaults, dataset, self.origin, self.weights)
         run = Run(
             commanded=True,
@@ -70,7 +70,7 @@ class Checked:
 def check(spec: Spec, dataset: Dataset) -> Checked:
     gpus = has_nvidia_driver() if spec.resources.gpus is None else spec.resources.gpus > 0
     origin, features = read_origin(spec, dataset) if spec.from_ else (None, {})
-    defaults = _with_features(guess_defaults(spec, dataset, gpus), spec, features)
+    defaults = _with_features(guess_defaults(spec, dataset, gpus), features)
     folds = _folds(spec, dataset)
     weights = check_search(spec, dataset, defaults, folds, origin, {})
     spaces = spec.spaces(defaults.space, len(dataset.schema.classes))
@@ -111,13 +111,9 @@ def _precision(spec: Spec) -> Precision:
     return cpu_precision() if spec.precision == "auto" else spec.precision
 
 
-def _with_features(defaults: Defaults, spec: Spec, features: dict[str, Any]) -> Defaults:
-    """Read images as the earlier run did, whose features are cached, unless the spec says how."""
-    if (
-        not features
-        or spec.space.keys() & {"encoder", "size", "finetune"}
-        or spec.sampler == "grid"
-    ):
+def _with_features(defaults: Defaults, features: dict[str, Any]) -> Defaults:
+    """Read images as the earlier run did, whose features are cached."""
+    if not features:
         return defaults
     others = {name: each for name, each in defaults.space.items() if name not in FEATURES}
     return replace(defaults, space=others | features)

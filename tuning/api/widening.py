@@ -45,6 +45,8 @@ def go_on(stored: Run, spec: Spec, dataset: Dataset) -> Run:
 
 def _changes(stored: Run, spec: Spec, dataset: Dataset) -> dict[str, str]:
     before, now = stored.spec.identity(), spec.identity()
+    for own in (own for own in (before, now) if "first" in own):
+        own["first"] = list(own["first"])
     before["folds"] = stored.folds // stored.spec.repeats
     now["folds"] = spec.folds or before["folds"]
     before["data"], now["data"] = stored.fingerprint[:12], dataset.fingerprint[:12]

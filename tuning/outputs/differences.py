@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from cbmtune.cbm.evaluation.scoring import sign_of
 from cbmtune.datasets.words import printable
 from cbmtune.tuning.outputs.text import counted, score_text, text_table
 
@@ -32,7 +33,7 @@ class Compared:
         rows = [["", "A", "B", "B - A", "95% interval", ""]]
         for name, own in self.scores.items():
             low, high = own.interval
-            lower_wins = name.endswith("log_loss")
+            lower_wins = sign_of(name.removeprefix("corrected_").removeprefix("intervened_")) < 0
             better = "" if not (low > 0 or high < 0) else "AB"[(low > 0) != lower_wins]
             rows.append(
                 [

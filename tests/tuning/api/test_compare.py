@@ -5,6 +5,7 @@ from click.testing import CliRunner
 import cbmtune
 from cbmtune.cluster.errors import UserError
 from cbmtune.tuning.cli.main import cli
+from cbmtune.tuning.outputs.differences import Compared, Difference
 
 GOOD, POOR = {"model": "coop", "epochs": 12}, {"model": "coop", "lr": 1e-9}
 
@@ -59,3 +60,11 @@ def test_two_models_are_scored_on_the_subjects_that_neither_saw(local, make_data
         assert own.interval[0] <= own.difference == 0 <= own.interval[1]
     with pytest.raises(UserError, match="--data"):
         cbmtune.compare(a, b)
+
+
+@pytest.mark.parametrize(
+    ("name", "better"), [("auroc", "B"), ("corrected_log_loss", "A"), ("leakage", "A")]
+)
+def test_a_rise_is_called_better_only_where_higher_is(name, better):
+    found = Compared("one", "two", 9, {name: Difference(0.2, 0.5, (0.1, 0.5))}, [])
+    assert f"{better} is better" in str(found)
