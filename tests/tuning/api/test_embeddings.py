@@ -15,6 +15,7 @@ def positive(answer):
 def test_a_default_search_gives_a_model_that_every_command_takes(embedded, local, tmp_path):
     data, vectors = embedded
     cbmtune.sweep(data=data, out=str(local.out), folds=2, trials=5, space={})
+    assert cbmtune.best(local.out, variant="ridge").settings["encoder"] == "embeddings"
     model = cbmtune.train(local.out, tmp_path / "model")
     assert model.card.config.encoder == "embeddings"
     scores = cbmtune.evaluate(tmp_path / "model", data)
