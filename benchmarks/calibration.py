@@ -1,6 +1,6 @@
 """Do the intervals hold? Searches on small samples, against a truth that is known.
 
-    CBM_TUNE_DATA=... python benchmarks/calibration.py [SCENARIO ...] [--runs 100] [--trials 6]
+    CBM_TUNE_DATA=... python benchmarks/calibration.py [SCENARIO ...] [--runs 100] [--default-search]
 
 Each run draws a sample of WBCAtt and searches it. The winner is refitted on the sample, and scored
 on all the other subjects. With the sample's labels shuffled, the truth is 0.5. The search and its
@@ -30,6 +30,7 @@ from cbmtune.cbm.config import Config, digest
 from cbmtune.cbm.encoders.encoder import Encoder
 from cbmtune.cbm.encoders.pretrained import find_for
 from cbmtune.cbm.evaluation.metrics import METRICS, Array
+from cbmtune.cbm.stages import start_stage, target_inputs
 from cbmtune.cbm.training import features
 from cbmtune.cbm.training.batches import Member
 from cbmtune.cbm.training.stack import Stack
@@ -47,7 +48,9 @@ LABEL = "cell_shape"
 SPACE = {"model": "mvcbm", "training": "joint", "encoder": "resnet18.tv_in1k", "size": 48}
 SPACE |= {"zoom": 2, "concept_layers": "none", "target_layers": "none", "class_weights": True}
 SPACE |= {"dropout": 0, "batch": 256, "epochs": [2, 6], "lr": {"log": [0.01, 0.3]}}
-SPACE |= {"alpha": {"log": [0.003, 1]}}
+SPACE |= {"standardise": True, "alpha": {"log": [0.003, 1]}}
+DEFAULT_SEARCH = {"encoder": "resnet18.tv_in1k", "size": 64}
+"""All else is left to the defaults, which pool its patches."""
 ONE_SLOT = Cluster(cpus=1, gpus=0, nodes=1, private=True)
 
 
@@ -145,8 +148,13 @@ class Population:
     def truth(self, config: Config, drawn: Array, seed: int) -> float:
         """The AUROC on all the other subjects of a model that is trained on those drawn."""
         member, others = Member(config, np.flatnonzero(drawn), (seed,)), np.flatnonzero(~drawn)
-        stack = Stack.on_views([member], "joint", self.inputs, self.pretrained)
-        stack.train(config.epochs)
+        stacks: list[Stack] = []
+        for stage in config.stages:
+            below = partial(target_inputs, *stacks[:1])
+            stacks.append(
+                stack := start_stage([member], stage, self.inputs, self.pretrained, below)
+            )
+            stack.train(config.concept_epochs if stage == "concepts" else config.epochs)
         said = stack.predict([others])[0].classes
         return float(METRICS["auroc"](self.dataset.labels[others], said).value)
 
@@ -178,9 +186,9 @@ def search(spec: Spec, sample: Dataset) -> Summary:
 def trial(data: str, scenario: Scenario, spec: dict[str, Any], shuffled: bool, seed: int) -> Result:
     random = np.random.default_rng([seed, shuffled])
     sizes, space = scenario.sizes(random), spec["space"]
-    whole = population(
-        data, len(sizes[0]), tuple((n, space[n]) for n in ("encoder", "size", "zoom"))
-    )
+    encoder = {n: space[n] for n in ("encoder", "size", "zoom") if n in space}
+    encoder |= {} if "standardise" in space else {"depths": 4}
+    whole = population(data, len(sizes[0]), tuple(encoder.items()))
     groups = whole.draw(sizes, random)
     sample = whole.dataset.where(drawn := groups >= 0)
     labels = shuffle(sample.labels, groups[drawn], random) if shuffled else sample.labels
@@ -204,9 +212,9 @@ def trial(data: str, scenario: Scenario, spec: dict[str, Any], shuffled: bool, s
     return Result(truth, summary.raw, summary.corrected, *summary.interval)
 
 
-def named_trial(data: str, name: str, trials: int, shuffled: bool, seed: int) -> Result:
-    spec = {"trials": trials, "references": False, "space": SPACE}
-    return trial(data, SCENARIOS[name], spec, shuffled, seed)
+def named_trial(data: str, name: str, default: bool, shuffled: bool, seed: int) -> Result:
+    spec = {"space": DEFAULT_SEARCH} if default else {"trials": 6, "space": SPACE}
+    return trial(data, SCENARIOS[name], spec | {"references": False}, shuffled, seed)
 
 
 def import_cells(folder: Path) -> str:
@@ -214,7 +222,7 @@ def import_cells(folder: Path) -> str:
 
     cells, data = recipe("cells"), folder / "data"
     cells |= {
-        "table": {name: cells["table"].replace("_val.", f"_{name}.") for name in ("val", "test")},
+        "table": {name: cells["table"].replace("_val.", f"_{name}.") for name in ("train", "val")},
         "concepts": [name for name in cells["concepts"] if name != LABEL],
         **{"label": LABEL, "classes": ["round", "irregular"], "keep": ["label"], "size": 96},
     }
@@ -228,7 +236,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("scenarios", nargs="*", default=list(SCENARIOS))
     parser.add_argument("--runs", type=int, default=100)
-    parser.add_argument("--trials", type=int, default=6)
+    parser.add_argument("--default-search", action="store_true", help="and not a small one")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--keep", type=Path, help="a folder that keeps the imported data")
     options = parser.parse_args()
@@ -241,7 +249,7 @@ def main() -> None:
         data = import_cells(folder)
         print("scenario labels truth raw-error error±SE covered no-score width met")
         for name, shuffled in ((n, s) for n in options.scenarios for s in (False, True)):
-            one = partial(named_trial, data, name, options.trials, shuffled)
+            one = partial(named_trial, data, name, options.default_search, shuffled)
             results = []
             for result in pool.map(one, range(options.runs)):
                 print(name, shuffled, *np.round(result, 3), file=sys.stderr, flush=True)

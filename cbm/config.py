@@ -212,11 +212,13 @@ class Config(BaseModel):
     ] = Field(0.0, ge=0, le=1)
     """The probability that training gives the target head a concept's true value, so that it learns
     to answer from corrected concepts."""
-    cross_fit: Annotated[Weight, Scope("target", per_member=True)] = 0.0
-    """How freely `ridge` learns from the held-out logits of concepts that are not set, as an
-    inverse L2 penalty. With 0, concepts count only as their true values would."""
     target_layers: Annotated[Layers, Scope("target")] = "6"
     """Widths of the target head's hidden layers, or `none` for a linear head."""
+    cross_fit: Annotated[
+        Weight, Scope("target", per_member=True, read_if=lambda s: s["target_layers"] == "none")
+    ] = 0.0
+    """How freely a linear `ridge` learns from the held-out logits of concepts that are not set, as
+    an inverse L2 penalty. With 0, concepts count only as their true values would."""
     warm_start: Annotated[
         bool,
         Scope(

@@ -69,8 +69,6 @@ _POST_HOC = {"svm_c": {"log": [1e-3, 1]}, "sparsity": {"log": [1e-4, 1e-1]}}
 _CORRECTED = frozenset({"random_interventions", "warm_start"})
 _TRAINING = _CORRECTED | {"training"}
 
-CROSS_FIT = 0.1
-"""The value of `cross_fit` that a default search tries besides 0."""
 INPUTS_ONLY = "inputs-only"
 """The reference that reads the clinical variables and no image."""
 
@@ -80,9 +78,9 @@ MODELS = {
     "ridge": ModelKind(
         "gated",
         frozenset({"cross_fit"}),
-        _SOLVED,
-        {"class_weights": False},
-        {"cross_fit": [0.0, CROSS_FIT]},
+        {name: value for name, value in _SOLVED.items() if name != "target_layers"},
+        {"class_weights": False, "target_layers": "none"},
+        {"target_layers": ["none", "32"], "cross_fit": [0.0, 0.1]},
         solver="ridge",
     ),
     "cbm": ModelKind(

@@ -15,6 +15,8 @@ OF_LABELS = ("accuracy", "balanced_accuracy", "macro_f1")
 FLOOR = 1e-12
 _LEAST_SLOPE = 0.01
 """Above 0, so that calibration never reverses or flattens the order of two-class answers."""
+_LEAST_GAIN = 0.01
+"""A calibration that fades makes a correction move every reason, so it must gain this log loss."""
 
 
 class Aim(Frozen):
@@ -69,18 +71,24 @@ class Calibrator(Frozen):
     fitted to predicted concepts, and would spoil a model that answers well from corrected ones."""
 
     @classmethod
-    def fit(cls, probabilities: Array, labels: Array, aim: Aim | None = None) -> "Calibrator":
+    def fit(
+        cls, probabilities: Array, labels: Array, aim: Aim | None = None, fades: bool = False
+    ) -> "Calibrator":
         """Without an aim, the threshold is the prevalence of the positive class.
 
         For calibrated probabilities that maximises sensitivity plus specificity, and it varies
         less from sample to sample than the best point of an ROC curve does.
         """
         calibration = Calibration.fit(probabilities, labels)
+        both = np.stack([probabilities, calibration(probabilities)])
+        before, after = METRICS["log_loss"](labels, both).value
+        if fades and before - after < _LEAST_GAIN:
+            calibration = Calibration(slope=1, offsets=(0,) * probabilities.shape[1])
         if probabilities.shape[1] > 2:
-            return cls(calibration=calibration)
+            return cls(calibration=calibration, fades=fades)
         scores = calibration(probabilities)[:, 1]
         threshold = _reaching(aim, scores, labels) if aim else float(labels.mean())
-        return cls(calibration=calibration, threshold=threshold, aim=aim)
+        return cls(calibration=calibration, threshold=threshold, aim=aim, fades=fades)
 
     def calibrated(self, probabilities: Array) -> Array:
         return self.calibration(probabilities) if self.calibration else probabilities

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.special import logit
+from scipy.special import expit, logit
 
+from cbmtune.cbm.config import widths
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.evaluation.scoring import continuous_columns
+from cbmtune.cbm.layers import stream
 from cbmtune.cbm.training import linear
 from cbmtune.cbm.training.linear import Affine
 from cbmtune.cbm.training.problem import Problem, Weights
@@ -24,6 +26,7 @@ _LEAST_SLOPE = 0.05
 _SUBJECTS_PER_COLUMN = 50
 """With so many for each column, a concept is calibrated on the others' predictions too."""
 _TEMPERATURE_PENALTY = 1.0
+_DEEP_PENALTY = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,13 @@ def solve_ridge(problem: Problem) -> Weights:
     if member.seed not in problem.shared:
         problem.shared[member.seed] = _concepts(problem)
     concepts: _Concepts = problem.shared[member.seed]
-    return concepts.head.named("lower.concepts") | _target(problem, concepts).named("upper.classes")
+    weights = concepts.head.named("lower.concepts")
+    if member.config.target_layers == "none":
+        return weights | _target(problem, concepts).named("upper.classes")
+    *hidden, last = _deep_target(problem, concepts)
+    for depth, layer in enumerate(hidden):
+        weights |= layer.named(f"upper.hidden.{2 * depth}")
+    return weights | last.named("upper.classes")
 
 
 def _concepts(problem: Problem) -> _Concepts:
@@ -114,3 +123,31 @@ def _target(problem: Problem, concepts: _Concepts) -> Affine:
     return Affine(
         np.vstack([effects, on_values, on_logits, on_gates, true.weight[columns:]]), true.bias
     )
+
+
+def _deep_target(problem: Problem, concepts: _Concepts) -> list[Affine]:
+    """Layers for a label that depends on concepts in combination.
+
+    They learn from each subject twice: by its held-out predictions, and by its true concepts.
+    """
+    dataset, member, stats, sample = (
+        problem.dataset,
+        problem.member,
+        problem.balance,
+        concepts.sample,
+    )
+    continuous = continuous_columns(dataset.schema)
+    predicted = np.where(continuous, concepts.logits, expit(concepts.logits))
+    truth = (dataset.concepts[member.subjects[sample]] - stats.centre) / stats.spread
+    values = np.vstack([predicted, np.where(np.isnan(truth), predicted, truth)])
+    x = np.hstack([values, np.tile(problem.variables[sample], (2, 1))])
+    labels = np.tile(problem.labels[sample], 2)
+    first, *others = linear.fit_perceptron(
+        x,
+        linear.cross_entropy(labels, stats.classes[labels] / 2),
+        (*widths(member.config.target_layers), len(stats.classes)),
+        _DEEP_PENALTY,
+        stream(member.seed, "target"),
+    )
+    gated_terms = np.zeros((3 * len(continuous), len(first.bias)))
+    return [Affine(np.insert(first.weight, [len(continuous)], gated_terms, 0), first.bias), *others]

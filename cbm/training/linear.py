@@ -1,7 +1,8 @@
-"""Linear maps, and the penalised fits of them that the closed-form model is made of."""
+"""Linear maps, and the small penalised fits that the closed-form model is made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -97,6 +98,32 @@ def fit_linear(
     penalties = np.append(np.full(len(mean), penalty), _BIAS_PENALTY)[:, None]
     weights = minimise(of_weights, np.vstack([start.weight, start(mean)]), penalties)
     return Affine(weights[:-1], weights[-1] - mean @ weights[:-1])
+
+
+def fit_perceptron(
+    x: Array, loss: Loss, widths: Sequence[int], penalty: float, random: np.random.Generator
+) -> list[Affine]:
+    """Layers of these widths, with a ReLU between each two, whose output minimises the loss."""
+    mean, shapes = x.mean(0), [(a + 1, b) for a, b in pairwise((x.shape[1], *widths))]
+    centred, ends = (x - mean).astype(np.float32), np.cumsum([a * b for a, b in shapes])
+
+    def layers(flat: Array) -> list[Affine]:
+        parts = map(np.reshape, np.split(flat.astype(np.float32), ends[:-1]), shapes)
+        return [Affine(part[:-1], part[-1]) for part in parts]
+
+    def of_weights(flat: Array) -> tuple[float, Array]:
+        inputs, own, gradients = [centred], layers(flat), []
+        for layer in own[:-1]:
+            inputs.append(np.maximum(layer(inputs[-1]), 0))
+        value, gradient = loss(own[-1](inputs[-1]))
+        for layer, below in zip(own[::-1], inputs[::-1], strict=True):
+            gradients += [gradient.sum(0), (below.T @ gradient).ravel()]
+            gradient = gradient @ layer.weight.T * (below > 0)
+        return value, np.concatenate(gradients[::-1])
+
+    start = np.concatenate([random.normal(0, a**-0.5, a * b) for a, b in shapes])
+    first, *others = layers(minimise(of_weights, start, penalty))
+    return [Affine(first.weight, first(-mean)), *others]
 
 
 def zeros(inputs: int, outputs: int) -> Affine:

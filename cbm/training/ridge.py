@@ -20,6 +20,8 @@ _PENALTIES = np.logspace(-2, 2, 9).tolist()
 _CHUNK = 4096
 _HELD_OUT, _FEWEST_GROUPS = 8192, 5
 """Held-out predictions are made for about so many subjects, from at least so many groups."""
+_OWN_PENALTY = 2000
+"""With so many subjects each target chooses its penalty. With fewer, that choice would be noise."""
 _MOSTLY_KNOWN = 0.9
 _WORK = 2e10
 """The multiplications to spend on separate fits for targets with missing values."""
@@ -109,7 +111,7 @@ def _fit(rows: Array, subjects: Array, targets: Array, groups: Array, sample: Ar
     buckets = [(each, with_intercept[each]) for each in _by_size(own)]
     truth, variances = y[sample], y.square().mean(0) + 1e-12
 
-    def held_out(penalty: float) -> tuple[float, Tensor, Tensor]:
+    def held_out(penalty: float) -> tuple[Tensor, Tensor, Tensor]:
         shrink = 1 / (values + penalty)
         residuals = truth - z @ (weight := along * shrink[:, None])
         leverage = torch.cat([shrink, torch.tensor([1 / count])])
@@ -117,11 +119,13 @@ def _fit(rows: Array, subjects: Array, targets: Array, groups: Array, sample: Ar
             # A group's absence moves the mean against it, which would make noise look harmful.
             moved = truth[members].sum(1, keepdim=True) / max(1, count - members.shape[1])
             residuals[members] = _without_group(x * leverage.sqrt(), residuals[members]) - moved
-        error = float(((residuals.square() * known).sum(0) / variances).sum())
-        return error if np.isfinite(error) else np.inf, truth - residuals, weight
+        errors = (residuals.square() * known).sum(0, keepdim=True) / variances
+        return errors.nan_to_num(torch.inf, torch.inf), truth - residuals, weight
 
     penalties = _PENALTIES[::-1] if count > 1 else _PENALTIES[-1:]
-    _, predicted, weight = min(map(held_out, penalties), key=lambda each: each[0])
+    errors, *found = map(torch.stack, zip(*map(held_out, penalties), strict=True))
+    best = (errors if len(sample) >= _OWN_PENALTY else errors.sum(2, True)).argmin(0, True)
+    predicted, weight = (each.take_along_dim(best, 0)[0] for each in found)
     weight = (axes @ weight * gain[:, None]).double()
     model = Affine(weight.numpy(), centre - (mean.double() @ weight).numpy())
     return RidgeFit(model, sample, predicted.nan_to_num(0, 0, 0).numpy() + centre)

@@ -66,8 +66,8 @@ EXPECTED = {
     "concept_epochs": ([20, 10], {"fit"}),
     "bottleneck": (["probabilities", "logits", "hard"], TARGET_SHAPE),
     "random_interventions": ([0.0, 0.5], TARGET_SHAPE),
-    "cross_fit": ([0.0, 0.1], {"fit"}),
     "target_layers": (["6", "none"], TARGET_SHAPE),
+    "cross_fit": ([0.0, 0.1], {"fit"}),
     "warm_start": ([False, True], TARGET_SHAPE),
     "lr": ([1e-4, 1e-2], {"fit"}),
     "epochs": ([40, 10], set()),
@@ -115,7 +115,7 @@ def has_effect(name, config):
         "warm_start": config.model in ("mvcbm", "cbm", "single-cbm", "coop", "true-concepts")
         and config.bottleneck != "logits"
         and config.target_layers == "none",
-        "cross_fit": config.model == "ridge",
+        "cross_fit": config.model == "ridge" and config.target_layers == "none",
         "random_interventions": config.model in ("mvcbm", "cbm", "single-cbm", "coop")
         and config.bottleneck != "logits"
         and config.training != "independent",

@@ -31,6 +31,8 @@ class HeldOut:
     classes: tuple[str, ...]
     labels: list[Array]
     predictions: list[Prediction]
+    fades: bool
+    """That of its `Calibrator`."""
 
     @cached_property
     def probabilities(self) -> Array:
@@ -40,7 +42,7 @@ class HeldOut:
     @cached_property
     def calibrator(self) -> Calibrator:
         """The one that `train` gives the winner by default."""
-        return Calibrator.fit(self.probabilities, np.concatenate(self.labels))
+        return Calibrator.fit(self.probabilities, np.concatenate(self.labels), None, self.fades)
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,12 @@ class Source:
 
     def _from_ledger(self, winner: TrialResult, dataset: Dataset) -> HeldOut:
         labels = [dataset.labels[subjects] for subjects in self.run.read_folds()]
-        return HeldOut(dataset.schema.classes, labels, artifacts.read_predictions(self.run, winner))
+        predictions = artifacts.read_predictions(self.run, winner)
+        return HeldOut(dataset.schema.classes, labels, predictions, self._fades)
+
+    @property
+    def _fades(self) -> bool:
+        return self.winner is not None and self.run.fades_calibration(self.winner.config)
 
     def _from_file(self) -> HeldOut | None:
         """A finished run's own file has the labels, and so stands in for data that has moved."""
@@ -126,4 +133,4 @@ class Source:
         p, c = (np.array([table[n] for n in names if n.startswith(k)]).T for k in ("p_", "c_"))
         parts = [folds == fold for fold in range(self.run.folds)]
         predictions = [Prediction(p[part], c[part]) for part in parts]
-        return HeldOut(classes, [labels[part] for part in parts], predictions)
+        return HeldOut(classes, [labels[part] for part in parts], predictions, self._fades)

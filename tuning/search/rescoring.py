@@ -50,10 +50,10 @@ def scored(
 
 
 def _is_incumbent(config: Config, run: Run) -> bool:
-    """Whether it is the closed form on the first pooling, which any rival must beat clearly."""
+    """Whether it is the linear closed form on the first pooling, which rivals must beat."""
     pooling = run.space(0, "").dimensions.get("pooling")
     usual = not config.pools_patches or not pooling or config.pooling == pooling.nearest("")
-    return config.model == "ridge" and usual
+    return (config.model, config.target_layers) == ("ridge", "none") and usual
 
 
 def rescore(leaderboard: Leaderboard) -> None:

@@ -113,6 +113,10 @@ class Run(BaseModel):
         """
         return self.space(0, "").begins_with_ridge
 
+    def fades_calibration(self, config: Config) -> bool:
+        """Whether a model's corrected answers are known to be good before any calibration."""
+        return config.model == "ridge" or (self.checks_corrections and config.kind.competes)
+
     def changed(self, **fields: Any) -> "Run":
         """Unlike `model_copy`, this keeps nothing that was computed from the old fields."""
         return Run(**{name: getattr(self, name) for name in Run.model_fields} | fields)

@@ -112,8 +112,7 @@ class CrossValidatedModel:
         run, result = self.run, self.result
         raw = np.concatenate([own.classes for own in artifacts.read_predictions(run, result)])
         labels = self.dataset.labels[np.concatenate(run.read_folds())]
-        fades = run.checks_corrections or result.config.model == "ridge"
-        decision = Calibrator.fit(raw, labels, aim).model_copy(update={"fades": fades})
+        decision = Calibrator.fit(raw, labels, aim, run.fades_calibration(result.config))
         calibrated, rates = decision.calibrated(raw), {}
         if decision.threshold is not None:
             right = decision.labels(calibrated) == labels

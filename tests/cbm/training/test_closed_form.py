@@ -126,3 +126,21 @@ def test_a_fading_calibration_leaves_wholly_corrected_answers_alone(solved, digi
     assert fading.predict(known).classes == pytest.approx(
         bottleneck.predict(known).classes, abs=1e-6
     )
+
+
+def test_hidden_layers_learn_a_label_that_needs_concepts_in_combination(
+    configure, stack_of, digits
+):
+    first, second = np.nan_to_num(digits.concepts[:, :2]).T
+    either = replace(digits, labels=(first != second).astype(int))
+
+    def aurocs(layers):
+        stack = stack_of((configure(model="ridge", target_layers=layers), 400), dataset=either)
+        stack.train(1)
+        own = Bottleneck.of(stack, 0, stack.predict([np.arange(600)])[0], NEW)
+        answers = (own.predict(known).classes[:, 1] for known in (None, either.concepts[NEW]))
+        return np.array([roc_auc_score(either.labels[NEW], each) for each in answers])
+
+    assert (aurocs("none") < [0.65, 0.8]).all()
+    assert (aurocs("32") > [0.7, 0.97]).all()
+    assert aurocs("16-8")[1] > 0.97

@@ -78,3 +78,13 @@ def test_constant_features_give_the_mean(groups):
     fit = ridge.fit_ridge(np.ones((20, 4), np.float32), np.arange(20), y, groups)
     assert fit.model(np.ones((1, 4)))[0] == pytest.approx(y.mean(0), abs=1e-5)
     assert fit.held_out == pytest.approx(np.tile(y.mean(0), (20, 1)), abs=1e-4)
+
+
+def test_with_enough_subjects_a_noisy_target_gets_a_stronger_penalty(monkeypatch):
+    x, y = problem(200, 100)
+    y[:, 0], y[:, 1] = x[:, 0], np.random.default_rng(1).normal(size=200)
+    everyone, sizes = np.arange(200), []
+    for least in (201, 200):
+        monkeypatch.setattr(ridge, "_OWN_PENALTY", least)
+        sizes.append(np.abs(ridge.fit_ridge(x, everyone, y, everyone).model.weight[:, 1]).sum())
+    assert sizes[1] < sizes[0] / 3

@@ -45,7 +45,7 @@ def test_the_confusion_table_is_at_the_threshold_of_the_trained_model(run, tmp_p
 def test_many_classes_name_their_commonest_mistake():
     labels = np.arange(200) % 20
     said = np.eye(20)[np.where(np.arange(200) == 3, 7, labels)] * 0.8 + 0.01
-    held_out = HeldOut(tuple("abcdefghijklmnopqrst"), [labels], [Prediction(said, None)])
+    held_out = HeldOut(tuple("abcdefghijklmnopqrst"), [labels], [Prediction(said, None)], False)
     text, table = confusion.blocks(held_out)
     assert "199 of 200" in text.text
     assert table.texts[3] == ["d", "10", "0.900", "h", "1"]

@@ -54,7 +54,7 @@ def test_the_closed_form_goes_first_and_sampling_ends_by_itself(search, local, l
     assert 17 <= len(found.leaderboard) < 50
     assert all(row["leakage"] for row in found.leaderboard if row["rank"])
     assert (search().leaderboard, local.tasks) == (found.leaderboard, [])
-    assert len(search(trials=55).leaderboard) == 55 + 2 + 2
+    assert len(search(trials=55).leaderboard) == 55 + 3 + 2
 
     cbmtune.train(local.out, tmp_path / "model")
     model, data = Model.load(str(tmp_path / "model")), open_dataset(lesions)
@@ -98,4 +98,4 @@ def test_another_metric_rescores_the_rule_without_training(search, local):
             -float(row["log_loss"]) + float(row["concept_auroc"]) / 4 - float(row["leakage"]) / 10
         )
         margin = most - float(row["objective"])
-        assert margin == pytest.approx(0, abs=1e-4) if row["model"] == "ridge" else margin > 1e-4
+        assert margin == pytest.approx(0, abs=1e-4) if row["cross_fit"] else margin > 1e-4

@@ -20,8 +20,8 @@ def rule_text() -> str:
     return (
         f"The objective also lost {LEAKAGE_WEIGHT:g} × leakage (the probability that moved between "
         f"classes when every concept was confirmed as displayed), and {MARGIN:g} standard errors "
-        "for all but the closed form on its first pooling. With every recorded concept set, the "
-        f"winner's log loss had to be within {MOST_GAP:g} of logistic regression's on them."
+        "for all but the linear closed form on its first pooling. With every recorded concept set, "
+        f"the winner's log loss had to be within {MOST_GAP:g} of logistic regression's on them."
     )
 
 
