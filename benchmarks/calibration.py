@@ -1,6 +1,6 @@
 """Do the intervals hold? Searches on small samples, against a truth that is known.
 
-    CBM_TUNE_DATA=... python benchmarks/calibration.py [SCENARIO ...] [--runs 100] [--default-search]
+    CBM_TUNE_DATA=... python benchmarks/calibration.py [SCENARIO ...] [--default-search]
 
 Each run draws a sample of WBCAtt and searches it. The winner is refitted on the sample, and scored
 on all the other subjects. With the sample's labels shuffled, the truth is 0.5. The search and its
@@ -244,7 +244,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(options.processes, get_context("spawn")) as pool,
     ):
-        folder = options.keep or Path(scratch)
+        (folder := options.keep or Path(scratch)).mkdir(exist_ok=True)
         os.environ["CBM_TUNE_CACHE"] = str(folder / "cache")
         data = import_cells(folder)
         print("scenario labels truth raw-error error±SE covered no-score width met")
