@@ -26,7 +26,7 @@ LEADERS = 3
 def merit(fits: Sequence[Fit], epoch: int) -> float:
     """What ranks a configuration and picks its epoch: the fold mean objective, less any penalty."""
     objective = np.mean([fit.objective[fit.epochs.index(epoch)] for fit in fits])
-    return float(objective - gap_penalty(np.mean([fit.gap(epoch) for fit in fits])))
+    return float(objective - gap_penalty(sum(fit.gap(epoch) for fit in fits) / len(fits)))
 
 
 @dataclass(frozen=True)
@@ -123,8 +123,12 @@ class TrialResult:
         return np.array([fit.objective[fit.epochs.index(epoch)] for fit in self.fits])
 
     def scores(self, metric: str, epoch: int | None = None) -> Array:
-        """A metric of each finished fold, at the chosen epoch unless another is given."""
-        return np.array([f.scores[metric][f.epochs.index(epoch or self.epoch)] for f in self.fits])
+        """A metric of each finished fold, at the chosen epoch unless another is given.
+
+        It is NaN for a fit that an earlier version made without it.
+        """
+        each = (dict(zip(f.epochs, f.scores.get(metric, ()), strict=False)) for f in self.fits)
+        return np.array([own.get(epoch or self.epoch, np.nan) for own in each])
 
 
 class Leaderboard:

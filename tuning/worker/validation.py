@@ -74,7 +74,8 @@ def validate(stack: Stack, folds: list[int], scorer: Scorer, run: Run) -> list[V
 
 
 def _some(subjects: Array, most: int) -> Array:
-    return subjects[np.linspace(0, len(subjects) - 1, min(most, len(subjects))).round().astype(int)]
+    places = np.linspace(0, len(subjects) - 1, min(most, len(subjects)))
+    return subjects.take(places.round().astype(int))
 
 
 def _reference(stack: Stack, member: int, fold: int, scorer: Scorer) -> Affine:
