@@ -33,7 +33,7 @@ def read_numbers(cells: Cells, decimal: str | None) -> dict[str, float]:
             if "," in word and best[word] != other[word]:
                 raise UserError(
                     f"{cells.place(word)}, which could be {best[word]:g} or {other[word]:g}. "
-                    "Say which with --decimal point or --decimal comma."
+                    "Write it another way, or on import say which with --decimal point or comma."
                 )
     return best
 

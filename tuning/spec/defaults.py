@@ -38,7 +38,13 @@ CORRECTABLE: dict[str, Value] = {"random_interventions": 0.25, "warm_start": Tru
 
 _REFERENCES: list[dict[str, Value]] = [
     {"model": "standard", "gamma": 0.0},
-    dict(model="true-concepts", target_layers="none", warm_start=True, lr=1e-3, weight_decay=0.0),
+    {
+        "model": "true-concepts",
+        "target_layers": "none",
+        "warm_start": True,
+        "lr": 1e-3,
+        "weight_decay": 0.0,
+    },
 ]
 _MOST_FINALISTS = 16
 _FINALIST: dict[str, Value] = {"finetune": "all", "average": True, "batch": 32}
