@@ -71,8 +71,10 @@ class FeatureCache:
     def read_feed(self, readings: Readings, fitted: Sequence[Fitted]) -> FeatureLoader:
         """The vectors of each of these readouts in turn, with their augmented copies."""
         config, draws = readings.config, len(readings.rows) // self.dataset.offsets[-1] - 1
-        parts = [readings.vectors(each) for each in fitted]
-        feed = self._loader(parts, draws, _averages(config))
+        offsets = self.dataset.offsets
+        runs = offsets if _averages(config) else np.arange(offsets[-1] + 1)
+        owners = np.arange(len(offsets)) if _averages(config) else offsets
+        feed = FeatureLoader(readings.vectors(fitted, runs), owners, self.device, draws)
         return feed.for_fusion(config, self.dataset.view_names)
 
     def pixels(self, config: Config) -> Array:
@@ -109,15 +111,10 @@ class FeatureCache:
         if config.finetune == "all":
             return FeatureLoader(self.pixels(config), offsets, self.device)
         extraction = _Extraction(self, config, pretrained)
-        return self._loader([extraction.cached()], extraction.draws, averages)
-
-    def _loader(self, parts: list[Array], draws: int, averages: bool) -> FeatureLoader:
-        offsets = self.dataset.offsets
+        rows, draws = extraction.cached(), extraction.draws
         if averages and np.diff(offsets).max() > 1:
-            copies = (np.asarray(rows).reshape(1 + draws, offsets[-1], -1) for rows in parts)
-            parts = [np.concatenate(mean_of_views(each, offsets)) for each in copies]
-            offsets = np.arange(len(offsets))
-        rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            means = mean_of_views(np.asarray(rows).reshape(1 + draws, offsets[-1], -1), offsets)
+            rows, offsets = means.reshape(-1, rows.shape[1]), np.arange(len(offsets))
         return FeatureLoader(rows, offsets, self.device, draws)
 
 

@@ -16,6 +16,7 @@ from cbmtune.cbm.encoders.patches import Layout, mask_shares
 from cbmtune.cbm.evaluation.metrics import Array
 from cbmtune.cbm.layers import NORM, stream
 from cbmtune.cbm.readout import Readout
+from cbmtune.cbm.training.loader import mean_of_views
 from cbmtune.cbm.training.ridge import principal_axes
 from cbmtune.datasets.cache import cached_rows
 from cbmtune.datasets.dataset import Dataset
@@ -27,7 +28,8 @@ _FOCUS_VIEWS, _FOCUS_PATCHES, _PROJECTION_VIEWS = 1024, 16384, 2048
 """Each is fitted on a sample of at most so many."""
 _FOCUS_PENALTY = 0.01
 _MASK_SIZE = 64
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE, _CHUNK = 2**22, 4096
+_MOST_IN_MEMORY = 2**28
 
 
 @dataclass(frozen=True)
@@ -62,20 +64,38 @@ class Readings:
                 buffer.copy_(part.view_as(buffer))
         return buffers
 
-    def vectors(self, fitted: Fitted) -> Array:
-        """[rows, width] for every view, and then for each augmented copy."""
+    def vectors(self, fitted: Sequence[Fitted], offsets: Array) -> Array:
+        """For each readout and each augmented copy in turn, the mean over each run of views.
+
+        Run i has the views `offsets[i]:offsets[i + 1]`. A large result is a memory map.
+        """
+        names = [self._name([offsets, *(own.cpu().numpy() for own in f.values())]) for f in fitted]
+        parts = [self._vectors(*pair, offsets) for pair in zip(fitted, names, strict=True)]
+        if len(parts) == 1 or sum(part.nbytes for part in parts) < _MOST_IN_MEMORY:
+            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        count = len(parts[0])
+
+        def joined(start: int, stop: int) -> Array:
+            firsts = enumerate(range(0, count * len(parts), count))
+            return np.concatenate(
+                [parts[n][max(start - at, 0) : max(stop - at, 0)] for n, at in firsts]
+            )
+
+        return cached_rows(f"vectors {digest(names)}", count * len(parts), joined, _CHUNK)
+
+    def _vectors(self, fitted: Fitted, name: str, offsets: Array) -> Array:
         readout = Readout(self.config, self.layout, 1)
         readout.load_state_dict(fitted)
+        copies = np.arange(0, len(self.rows), offsets[-1])
+        edges = np.append(copies[:, None] + offsets[:-1], len(self.rows))
 
         def fill(start: int, stop: int) -> Array:
-            return self._read(readout, np.arange(start, stop)).numpy()
+            own = edges[start : stop + 1]
+            vectors = self._read(readout, np.arange(own[0], own[-1])).numpy()
+            return mean_of_views(vectors, own - own[0]) if len(vectors) > stop - start else vectors
 
-        key = f"vectors {self.name(fitted)}"
-        return cached_rows(key, len(self.rows), fill, max(1024, self._at_once))
-
-    def name(self, fitted: Fitted) -> str:
-        """Equal for buffers that give the same vectors."""
-        return self._name([each.cpu().numpy() for each in fitted.values()])
+        chunk = max(1, _CHUNK * (len(edges) - 1) // len(self.rows))
+        return cached_rows(f"vectors {name}", len(edges) - 1, fill, chunk)
 
     def _name(self, arrays: Sequence[Array]) -> str:
         hashes = [hashlib.sha256(each.tobytes()).hexdigest() for each in arrays]

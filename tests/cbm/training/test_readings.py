@@ -73,3 +73,15 @@ def test_a_member_trains_alike_alone_and_beside_other_folds(configure, drawn, st
         each.train(2)
     [one], [other] = (each.predict([np.arange(120)]) for each in (alone, stack))
     assert one.concepts == pytest.approx(other.concepts, abs=1e-3)
+
+
+def test_large_vectors_of_several_folds_are_joined_on_disk(configure, drawn, monkeypatch):
+    config = configure(size=32, projection=5, augment="flips")
+    readings = FeatureCache(drawn.dataset, "float32", CPU).readings(config, TINY)
+    fitted = [readings.fit(np.arange(count)) for count in (50, 60, 70)]
+    each_view = readings.vectors(fitted, np.arange(241))
+    monkeypatch.setattr("cbmtune.cbm.training.readings._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("cbmtune.cbm.training.readings._CHUNK", 77)
+    means = readings.vectors(fitted, drawn.dataset.offsets)
+    assert isinstance(means, np.memmap)
+    np.testing.assert_allclose(means, each_view.reshape(-1, 2, 5).mean(1), atol=1e-4)
