@@ -36,7 +36,6 @@ def seen(given, steps=PLAIN, masks=()):
         ("I;16", "a.png", {}),
         ("F", "a.tif", {}),
     ],
-    ids=str,
 )
 def test_a_pil_image_is_read_as_its_file(tmp_path, mode, name, options):
     deep = mode in ("I;16", "F")
