@@ -65,7 +65,13 @@ def require_visible(uri: str, setting: str) -> None:
     if store.remote or not others:
         return
     with _marked(setting, store) as location:
-        problems = on_nodes(others, _Location.problem, location)
+        try:
+            problems = on_nodes(others, _Location.problem, location)
+        except ray.exceptions.RayError:
+            # Ray lists a lost node as alive for some seconds. It need not see anything.
+            if {n["NodeID"] for n in others} <= {n["NodeID"] for n in living_nodes()}:
+                raise
+            return require_visible(uri, setting)
     if problem := next(filter(None, problems), None):
         raise UserError(problem)
 
