@@ -50,7 +50,6 @@ def train(
     its own code. A training that was stopped goes on from its checkpoint in `out`.
     """
     aim = _aim(sensitivity=sensitivity, specificity=specificity)
-    store = model_store(out, overwrite)
     own = resolve(source, trust, id, variant, point, overrides)
     if aim and len(own.dataset.schema.classes) > 2:
         raise UserError(
@@ -64,6 +63,7 @@ def train(
         )
     if validated and ensemble:
         _require_fold_models(validated, own.chosen.seed)
+    store = model_store(out, overwrite)
     found: dict[str, object] = {"ensemble": ensemble, "untested": untested}
     if validated:
         found["decision"], found["evidence"] = validated.decision(aim)

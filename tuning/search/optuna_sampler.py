@@ -69,7 +69,7 @@ class OptunaSampler:
         }
         own = len(self._own())
         self._before, self._wanted = len(earlier) - own, len(earlier) - own + spec.budget
-        self._quota = int(_EVEN_FRACTION * self._wanted / len(papers))
+        self._quota = max(1, int(_EVEN_FRACTION * self._wanted / len(papers)))
         untried = [paper for paper in papers if paper.variant not in self._tried]
         untried = [paper for paper in untried if self._id(paper) not in self._trials]
         self._planned = deque(untried[: max(0, (spec.budget + 1) // 2 - own)])
