@@ -27,6 +27,8 @@ from cbmtune.cluster.storage.paths import cache_home
 
 DEFAULT_GIGABYTES = 50
 _PAGE = 4096
+_SMALL = 1e-4
+"""An entry under this share of the room evicts nothing. The next larger one makes up for it."""
 
 Fill = Callable[[int, int], NDArray[Any]]
 
@@ -185,6 +187,8 @@ def _lock(path: Path, wait: bool = True) -> Iterator[bool]:
 
 def _make_room(folder: Path, wanted: int) -> None:
     """Evict idle entries, least recently used first. One larger than the bound still gets in."""
+    if wanted < _SMALL * min(_bound(), shutil.disk_usage(folder).free):
+        return  # A sweep makes dozens of these, and listing the cache for each would slow it.
     entries = sorted(
         (path.stat().st_mtime, path.stat().st_size, path) for path in folder.glob("*.rows")
     )
