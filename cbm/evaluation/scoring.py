@@ -17,9 +17,6 @@ MOST_GAP = 0.02
 """A configuration with a larger `correction_gap` ranks below all that have none as large."""
 LEAKAGE_WEIGHT = 0.1
 """Small enough that leakage decides only between configurations that are all but tied."""
-MARGIN = 0.7
-"""The standard errors by which a rival must beat the closed form. The best of many that lead it by
-less is likelier to be lucky than better."""
 GOALS = METRICS | {INTERVENTION_AREA: METRICS["auroc"]}
 """What a sweep can optimise, each with the metric whose direction and range it has."""
 CONCEPT_METRICS = {f"concept_{name}": METRICS[name] for name in ("auroc", "aupr", "accuracy")}

@@ -16,7 +16,6 @@ from cbmtune.cbm.evaluation.scoring import (
     CORRECTION_GAP,
     INTERVENTION_AREA,
     LEAKAGE,
-    MARGIN,
     Prediction,
     Scorer,
     objective,
@@ -40,8 +39,8 @@ def scored(
     goal, metric = objective(measured, spec.metric, spec.concept_weight), measured[spec.metric]
     value = float(goal.value)
     if CORRECTION_GAP in measured and not _is_incumbent(config, run):
-        error = float(np.linalg.norm(goal.influence)) * (spec.repeats / run.folds) ** 0.5
-        value -= MARGIN * error
+        # The one-standard-error rule: the best of many that leads by less is likelier just lucky.
+        value -= float(np.linalg.norm(goal.influence)) * (spec.repeats / run.folds) ** 0.5
     arrays = {"metric": metric.influence, "objective": goal.influence}
     arrays |= {"by_class": metric.by_class} if metric.by_class.size > 2 else {}
     if CORRECTION_GAP in measured:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, GOALS, LEAKAGE_WEIGHT, MARGIN, MOST_GAP
+from cbmtune.cbm.evaluation.scoring import CONCEPT_AUROC, GOALS, LEAKAGE_WEIGHT, MOST_GAP
 from cbmtune.cbm.registry import Value
 from cbmtune.tuning.report import plots
 from cbmtune.tuning.report.blocks import NO_WINNER, Figure, Figures, Section
@@ -19,7 +19,7 @@ def rule_text() -> str:
     """How a run that checks corrections chooses its winner, beyond `objective_text`."""
     return (
         f"The objective also lost {LEAKAGE_WEIGHT:g} × leakage (the probability that moved between "
-        f"classes when every concept was confirmed as displayed), and {MARGIN:g} standard errors "
+        "classes when every concept was confirmed as displayed), and one standard error "
         "for all but the linear closed form on its first pooling. With every recorded concept set, "
         f"the winner's log loss had to be within {MOST_GAP:g} of logistic regression's on them."
     )
