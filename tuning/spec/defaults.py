@@ -49,6 +49,9 @@ _REFERENCES: list[dict[str, Value]] = [
 _MOST_FINALISTS = 16
 _FINALIST: dict[str, Value] = {"finetune": "all", "average": True, "batch": 32}
 _FINALIST |= {"lr": 1e-3, "dropout": 0.0, "epochs": 20}
+_CORRECTABLE_FINALIST: dict[str, Value] = {"random_interventions": 1.0, "alpha": 10.0, "gamma": 0.0}
+"""A trained encoder can hide the label in its concepts' scores, and a target head that reads those
+then answers badly from corrected concepts. So the head trains on true values alone."""
 _FINALISTS: list[dict[str, Value]] = [
     {"augment": "flips", "mirror": True, "encoder_lr_scale": 0.3},
     {"augment": "paper", "encoder_lr_scale": 0.1},  # For images whose orientation matters.
@@ -104,6 +107,8 @@ def defaults_for(
         count = _finalist_count(gpus, folds) if chooses_features and worthwhile else 0
     size = 224 if gpus else 128 if precision == "bfloat16" else 96
     trained = {**_FINALIST, "encoder": _QUICK, "size": size} if chooses_features else _FINALIST
+    if CORRECTABLE.keys() <= space.keys():
+        trained = trained | _CORRECTABLE_FINALIST
     finalists = [
         {name: value for name, value in (trained | own).items() if name not in spec.space}
         for own in (_FINALISTS * count)[:count]

@@ -18,7 +18,6 @@ FROZEN += [{"fusion": "max", "depths": 1, "pooling": "centre", "projection": 16}
 FROZEN += [{"model": "coop", "standardise": True, "weight_decay": 0.01, "halve_every": 1}]
 TRAINED = [{"finetune": "last", "augment": "flips"}, {"finetune": "all", "average": True}]
 TRAINED += [{"finetune": "all", "encoders": "per-view"}, {"finetune": "all", "optimiser": "sgd"}]
-FROZEN += [{"fusion": "max", "depths": 1, "pooling": "centre", "projection": 16}]
 RANDOM = [{"finetune": "all", "augment": augment} for augment in ("paper", "flips")]
 
 

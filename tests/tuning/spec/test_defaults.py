@@ -67,6 +67,16 @@ def test_finalists_need_enough_subjects_and_a_gpu_or_a_time_limit():
     assert finalists(5000, False) == finalists(300, True) == finalists(5000, True, finalists=0) == 0
 
 
+def test_finalists_that_must_answer_from_corrected_concepts_learn_from_true_ones():
+    def changes(**space):
+        spec = Spec(hours=1, space=space)
+        finalists = defaults_for(spec, photographs(5000), 2, 0, "float32").finalists
+        return {finalist.get("random_interventions") for finalist in finalists}
+
+    assert changes() == changes(pooling="even") == {1.0}
+    assert changes(model="coop") == {None}
+
+
 @pytest.mark.parametrize(
     ("gpus", "precision", "size"),
     [(True, "float32", 224), (False, "bfloat16", 128), (False, "float32", 96)],
