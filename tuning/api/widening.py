@@ -106,11 +106,12 @@ def _widened(stored: Run, run: Run, dataset: Dataset) -> Run:
 def _defaults(stored: Run, number: int, spec: Spec, dataset: Dataset) -> Defaults:
     """The run's own defaults, but for those that the change of spec bears on.
 
-    Another machine or a later version would choose others, and so other features.
+    Another machine, time limit or version would choose others, and so other features.
     """
     then = stored.searches.get(number, stored.searches[stored.search])
+    earlier = then.spec.model_copy(update={"hours": spec.hours})
     before, after = (
-        guess_defaults(each, dataset, stored.began_on_gpus) for each in (then.spec, spec)
+        guess_defaults(each, dataset, stored.began_on_gpus) for each in (earlier, spec)
     )
     if number in stored.searches:
         own = Defaults(then.defaults, then.finalists, then.references)

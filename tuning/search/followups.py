@@ -12,6 +12,16 @@ _ENDED = 0.75
 """Follow-ups start when this fraction of the search has ended. A longer wait would idle slots."""
 
 
+def _is_joint(result: TrialResult) -> bool:
+    return result.config.stages == ("joint",) and not result.config.kind.solver
+
+
+def leads_to_finalist(result: TrialResult) -> bool:
+    """A finalist may have to stop at any epoch, which a concept stage cannot."""
+    searched = result.ranks and not result.proposal.is_followup
+    return searched and _is_joint(result) and result.config.finetune == "none"
+
+
 class FollowUps:
     def __init__(self, leaderboard: Leaderboard) -> None:
         self.leaderboard, run = leaderboard, leaderboard.run
@@ -33,9 +43,7 @@ class FollowUps:
             return []
         ranking = [s for s in leaderboard.ranked() if s.ranks and not s.proposal.is_followup]
         ranking = [s for s in ranking if s.proposal.search <= leaderboard.run.search]
-        # A finalist may have to stop at any epoch, which a concept stage cannot.
-        joint = [s for s in ranking if s.config.stages == ("joint",) and not s.config.kind.solver]
-        frozen = [s for s in joint if s.config.finetune == "none"]
+        joint, frozen = list(filter(_is_joint, ranking)), filter(leads_to_finalist, ranking)
         if not joint and leaderboard.open:
             return []
         proposals = [

@@ -11,7 +11,7 @@ from optuna.trial import TrialState
 from cbmtune.cbm.config import VARIANT, Config
 from cbmtune.cbm.evaluation.scoring import sign_of
 from cbmtune.cbm.registry import Settings, Value
-from cbmtune.tuning.search.followups import FollowUps
+from cbmtune.tuning.search.followups import FollowUps, leads_to_finalist
 from cbmtune.tuning.spec.space import Choice, Dimension
 from cbmtune.tuning.state.leaderboard import Leaderboard, TrialResult
 from cbmtune.tuning.state.ledger import Proposal, Role
@@ -80,8 +80,8 @@ class OptunaSampler:
         return self._unsampled + self.followups.left
 
     def stop_sampling(self) -> None:
-        """Sample no more, if finalists are to follow and there is a leader to base them on."""
-        if self.followups.finalists and self.leaderboard.leaders:
+        """Sample no more, if finalists are to follow and there is one to base them on."""
+        if self.followups.finalists and any(map(leads_to_finalist, self.leaderboard.all.values())):
             self._wanted = 0
 
     def propose(self) -> list[Proposal]:

@@ -37,7 +37,7 @@ _ATTEMPTS = 4
 _HOPELESS = 5
 """The sweep ends when so many configurations have failed and none has finished."""
 _SAMPLING_TIME = 0.2
-"""The fraction of the time limit that sampling may take when finalists are to follow."""
+"""When finalists are to follow, sampling may take this fraction of the time that features leave."""
 _FINALISTS_TIME = 0.99
 """Finalists stop at this fraction of the time limit, so that the results are out by its end."""
 
@@ -161,6 +161,9 @@ class Search:
         self.allocation.release(task.resources)
         if isinstance(task, FeatureTask):
             self.allocation.extractions.ended(task, outcome)
+            now = time.monotonic()
+            ends = now + _SAMPLING_TIME * (self._finalists_end - now)
+            self._sampling_ends = max(self._sampling_ends, ends)
 
     def _resume(self) -> None:
         for result in list(self.leaderboard.all.values()):

@@ -20,8 +20,11 @@ _TINY_SIDE = 16
 """Images no larger than this have nothing to gain from a pretrained encoder."""
 _VIEWS_PER_CPU = 5000
 """With more views than this for each core, CPUs encode at 128 px, which is three times as quick."""
-_PIXELS_PER_CPU = 4000 * 224**2
-"""The most pixels that the strong encoder is given for each core: a few minutes' work."""
+_STRONG_VIEWS = (1000, 4000)
+"""The views of 224 px that the strong encoder may be given for each core: with the shortest limit
+in `hours`, and with none."""
+_STRONG_VIEWS_AN_HOUR: dict[Precision, int] = {"bfloat16": 54_000, "float32": 21_000}
+"""What one core encodes, as measured on AMD EPYCs with and without AVX-512 BF16."""
 _GRID_BYTES, _PATCH_BYTES = 10**10, 3072
 """The most cache that a focus may take, and what a patch of the strong encoder takes."""
 _FEATURE_SETTINGS = {"encoder", "size", "zoom", "mirror", "silhouette", "by_name"}
@@ -98,7 +101,8 @@ def defaults_for(
         return Defaults(space, [], _references(spec, dataset))
     chooses_features = not (tiny or spec.space.keys() & {"encoder", "size", "finetune"})
     if chooses_features:
-        space |= _features(views, dataset.preparation.cut, cpus, gpus > 0)
+        affordable = math.inf if gpus else cpus * _affordable_views(spec.hours, precision)
+        space |= _features(views, dataset.preparation.cut, affordable)
     if not spec.space.keys() & {"finetune", "standardise"}:
         space |= _pooling(spec, space, dataset)
     count = spec.finalists
@@ -156,10 +160,16 @@ def _heads(spec: Spec, several_views: bool, tiny: bool, subjects: int) -> dict[s
     }
 
 
-def _features(views: int, masks: bool, cpus: int, gpus: bool) -> dict[str, Any]:
-    """The best features that the hardware gives in a few minutes."""
+def _affordable_views(hours: float | None, precision: Precision) -> float:
+    """For one core. Features get a third of a time limit, so that the search has the rest."""
+    in_time = _STRONG_VIEWS_AN_HOUR[precision] * (hours or math.inf) / 3
+    return float(np.clip(in_time, *_STRONG_VIEWS))
+
+
+def _features(views: int, masks: bool, affordable: float) -> dict[str, Any]:
+    """The best features that cost no more than so many views of 224 px."""
     for size in (224, 168, 112):
-        if gpus or views * (1 + masks) * size**2 <= _PIXELS_PER_CPU * cpus:
+        if views * (1 + masks) * size**2 <= affordable * 224**2:
             return {"encoder": _STRONG, "size": size, "silhouette": masks}
     return {"encoder": _QUICK, "size": 96, "silhouette": masks}
 

@@ -1,12 +1,14 @@
 """A run that goes on under another spec, and one that starts from another run."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from PIL import Image
 
 import cbmtune
 from cbmtune.cluster.errors import UserError
+from cbmtune.tuning.api import widening
 from cbmtune.tuning.outputs import corrected_scores
 from cbmtune.tuning.outputs.status_text import describe_run
 from cbmtune.tuning.search import optuna_sampler
@@ -278,3 +280,15 @@ def test_a_run_starts_from_the_best_of_another(local, make_data, tmp_path):
     (tmp_path / "earlier/run.json").unlink()  # The new run has all that it needs of it.
     local(COOP | {"epochs": 3}, data=grown, trials=2, from_=str(tmp_path / "earlier"))
     assert not local.tasks
+
+
+def test_another_time_limit_keeps_the_features_of_a_widened_run(sweep, local, monkeypatch):
+    def sized_by_hours(spec, *arguments):
+        found = guess_defaults(spec, *arguments)
+        return replace(found, space=found.space | {"size": 4 if spec.hours else 6})
+
+    guess_defaults = widening.guess_defaults
+    monkeypatch.setattr(widening, "guess_defaults", sized_by_hours)
+    sweep(COOP, trials=1, hours=1)
+    sweep(RATES, trials=1)
+    assert read_run(local.out).defaults["size"] == 8

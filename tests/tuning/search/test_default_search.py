@@ -1,5 +1,8 @@
 """The search that a user gets by giving only data: its closed form, its winner, and its end."""
 
+import time
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -61,6 +64,26 @@ def test_the_closed_form_goes_first_and_sampling_ends_by_itself(search, local, l
     corrected = model.encode(data.pixels(8), data.offsets).predict(data.concepts).classes
     reference = LogisticRegression().fit(data.concepts, data.labels).predict_proba(data.concepts)
     assert log_loss(data.labels, corrected) < log_loss(data.labels, reference) + 0.02
+
+
+@pytest.mark.parametrize(("slow", "cut_short"), [("assist", False), ("execute", True)])
+def test_a_time_limit_leaves_room_for_heads_and_finalists(
+    search, local, monkeypatch, slow, cut_short
+):
+    """Half of the hour goes on the features, or else on the closed form."""
+    clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
+    monkeypatch.setattr("cbmtune.tuning.search.scheduler.time", clock)
+    work = getattr(local, slow)
+
+    def slowly(task):
+        clock.ahead = 1800
+        return work(task)
+
+    setattr(local, slow, slowly)
+    search(hours=1, trials=40, finalists=1)
+    roles = [each.proposal.role for each in read_leaderboard(read_run(local.out)).all.values()]
+    assert roles.count("finalist") == 1
+    assert (roles.count("paper") + roles.count("sampled") < 40) == cut_short
 
 
 def test_a_configuration_that_is_poor_when_corrected_cannot_win(search, local, monkeypatch):

@@ -41,6 +41,21 @@ def test_features_cost_less_as_data_grows_unless_there_is_a_gpu():
     assert features(200, space={"finetune": "all"}) == ("res", 224, False)
 
 
+@pytest.mark.parametrize(
+    ("subjects", "hours", "precision", "size"),
+    [
+        (7200, 0.25, "bfloat16", 224),
+        (7200, 0.25, "float32", 112),
+        (7200, 1, "float32", 224),
+        (2000, 0.001, "float32", 224),
+        (9000, 100, "bfloat16", 168),
+    ],
+)
+def test_features_leave_most_of_a_time_limit_to_the_search(subjects, hours, precision, size):
+    space = defaults_for(Spec(hours=hours), photographs(subjects), 2, 0, precision).space
+    assert space["size"] == size
+
+
 @pytest.mark.parametrize(("subjects", "grid"), [(250, 16), (40_000, 9), (200_000, 4)])
 def test_masks_without_a_cut_teach_a_focus_whose_cache_stays_within_10_gb(subjects, grid):
     masked = replace(photographs(subjects), has_masks=True)
