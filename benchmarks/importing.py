@@ -2,8 +2,9 @@
 
     CBM_TUNE_DATA=FOLDER python benchmarks/importing.py
 
-FOLDER holds `wbcatt/`, with its three tables and the images that they name. Each import is timed
-as a whole command. The larger set is made of shifted copies, so that no two images are identical.
+FOLDER holds `wbcatt/`, with its training and validation tables and the images that they name. Each
+import is timed as a whole command. The larger set is made of shifted copies, so that no two images
+are identical.
 
 Each size is imported in every form: a table for each split, two tables with lists of the splits,
 two named views for each subject, and an embedding of 2,048 random numbers for each image.
@@ -29,7 +30,7 @@ import pyarrow as pa
 from PIL import Image, ImageChops
 from pyarrow.parquet import write_table
 
-SPLITS = ("train", "val", "test")
+SPLITS = ("train", "val")
 WIDTH = 2048
 COMMAND = "from cbmtune.tuning.cli.data import import_command; import_command()"
 ROOT = Path(__file__).resolve().parents[1]

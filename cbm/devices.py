@@ -77,7 +77,7 @@ def send_rows(rows: Array, index: Array, device: torch.device) -> Tensor:
 def memory_limit(device: torch.device) -> float:
     """The bytes that this process may hold on a GPU."""
     total = torch.cuda.get_device_properties(device).total_memory
-    return float(total * torch.cuda.get_per_process_memory_fraction(device))
+    return float(total * torch.cuda.get_per_process_memory_fraction(device.index or 0))
 
 
 @cache

@@ -18,8 +18,7 @@ _MOST_QUEUED = 4
 
 
 def graphs_wanted() -> bool:
-    """Graphs are off unless asked for, since no measurement supports them yet."""
-    return os.environ.get("CBM_TUNE_CUDA_GRAPHS") == "1"
+    return os.environ.get("CBM_TUNE_CUDA_GRAPHS") != "0"
 
 
 class GraphedSteps:

@@ -99,6 +99,8 @@ class Comparator:
 
     def paper(self) -> Comparison | None:
         winner = self.leaderboard.leaders[0]
+        if winner.config.model == "ridge":  # It comes from no paper.
+            return None
         paper = self.run.space(winner.proposal.search, winner.proposal.row).paper(
             winner.config.settings()
         )

@@ -25,7 +25,6 @@ def peak(device: torch.device) -> float:
 
 
 def release(device: torch.device) -> None:
-
     if device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()

@@ -54,6 +54,7 @@ def test_the_closed_form_goes_first_and_sampling_ends_by_itself(search, local, l
     found = search()
     assert {request.config.model for request in local.tasks[0].requests} == {"ridge"}
     assert {"ridge", "mvcbm", "coop"} <= {row["model"] for row in found.leaderboard}
+    assert (found.summary.best["model"], found.summary.paper) == ("ridge", None)
     assert 17 <= len(found.leaderboard) < 50
     assert all(row["leakage"] for row in found.leaderboard if row["rank"])
     assert (search().leaderboard, local.tasks) == (found.leaderboard, [])
