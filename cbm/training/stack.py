@@ -184,7 +184,7 @@ class Stack:
         if any(self.patience.factors()):
             if self.step == 0:
                 self.loss_sum.zero_()
-                if self.ema:
+                if self.ema and self.epoch:  # The first step begins the average.
                     self.ema.swap()
             self._begin()
             for batch in islice(self.batches.epoch(self.epoch), self.step, None):

@@ -105,8 +105,10 @@ def test_a_prediction_does_not_depend_on_its_batch(stack_of, configure, kind):
     np.testing.assert_allclose(alone, stack.predict([HELD_OUT])[0].classes[:12], atol=1e-5)
 
 
-def test_averaging_gives_a_recent_mean_of_the_plain_runs_weights(stack_of, configure):
-    plain, averaged = (stack_of((configure(finetune="all", average=a), 64)) for a in (False, True))
+@pytest.mark.parametrize("start", [{}, {"target_layers": "none", "warm_start": True}], ids=str)
+def test_averaging_gives_a_recent_mean_of_the_plain_runs_weights(stack_of, configure, start):
+    configs = (configure(finetune="all", average=average, **start) for average in (False, True))
+    plain, averaged = (stack_of((config, 64)) for config in configs)
     averaged.train(2)
     trail = []
     for _ in range(2):
