@@ -54,7 +54,6 @@ def test_the_closed_form_goes_first_and_sampling_ends_by_itself(search, local, l
     found = search()
     assert {request.config.model for request in local.tasks[0].requests} == {"ridge"}
     assert {"ridge", "mvcbm", "coop"} <= {row["model"] for row in found.leaderboard}
-    assert (found.summary.best["model"], found.summary.paper) == ("ridge", None)
     assert 17 <= len(found.leaderboard) < 50
     assert all(row["leakage"] for row in found.leaderboard if row["rank"])
     assert (search().leaderboard, local.tasks) == (found.leaderboard, [])
@@ -87,22 +86,34 @@ def test_a_time_limit_leaves_room_for_heads_and_finalists(
     assert (roles.count("paper") + roles.count("sampled") < 40) == cut_short
 
 
-def test_a_configuration_that_is_poor_when_corrected_cannot_win(search, local, monkeypatch):
-    def ranked():
-        return [each for each in read_leaderboard(read_run(local.out)).ranked() if each.ranks]
+@pytest.fixture
+def dictate(monkeypatch):
+    """Sets a measure to one value for the closed form, and to another for trained heads."""
 
-    def gap(bottleneck, *arguments):
-        is_poor = isinstance(bottleneck.head, GatedTarget) == (winner.config.model == "ridge")
-        return Measured(np.float64(is_poor), measure(bottleneck, *arguments).influence)
+    def set_measure(name, ridge, trained):
+        def dictated(bottleneck, *arguments):
+            value = ridge if isinstance(bottleneck.head, GatedTarget) else trained
+            return Measured(np.float64(value), measure(bottleneck, *arguments).influence)
 
-    search(trials=2)
-    winner, measure = ranked()[0], validation.correction_gap
-    monkeypatch.setattr(validation, "correction_gap", gap)
-    local.out = local.out.with_name("other")
-    assert "with a higher objective but poor corrected answers" in describe_run(search(trials=2))
-    fails = {each.proposal.id: each.fails_corrections for each in ranked()}
-    assert fails[winner.proposal.id]
-    assert list(fails.values()) == sorted(fails.values()) != [True] * len(fails)
+        measure = getattr(validation, name)
+        monkeypatch.setattr(validation, name, dictated)
+
+    return set_measure
+
+
+def test_a_closed_form_that_leaks_less_wins_and_has_no_paper(search, dictate):
+    dictate("leakage", ridge=0, trained=10)
+    summary = search(trials=2).summary
+    assert (summary.best["model"], summary.paper) == ("ridge", None)
+
+
+def test_a_configuration_that_is_poor_when_corrected_cannot_win(search, local, dictate):
+    dictate("leakage", ridge=0, trained=10)
+    dictate("correction_gap", ridge=1, trained=0)
+    said = describe_run(search(trials=2))
+    assert "above 3 configurations with a higher objective but poor corrected answers" in said
+    ranked = [each for each in read_leaderboard(read_run(local.out)).ranked() if each.ranks]
+    assert [each.fails_corrections for each in ranked] == [False] * 2 + [True] * 3
 
 
 def test_a_small_budget_goes_at_most_half_on_the_papers_settings(search, local):
