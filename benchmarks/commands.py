@@ -24,10 +24,10 @@ import timm  # noqa: F401 (the twins are timed without their imports)
 from PIL import Image
 
 import cbmtune
-from cbmtune.cbm.registry import MODELS
+from cbmtune.cbm.registry import INPUTS_ONLY, MODELS
 
 SAMPLE = Path(__file__).resolve().parents[1] / "docs/sample_cases.py"
-SEARCHED = [model for model in MODELS if model not in ("label-free", "radiomics")]
+SEARCHED = [model for model in MODELS if model not in ("label-free", "radiomics", INPUTS_ONLY)]
 SPACE = {"model": SEARCHED, "encoder": "resnet18.tv_in1k", "size": 64, "epochs": 10, "lr": 1e-3}
 SPACE |= {"concept_epochs": 10}
 TABLE = {"images": "scans/{case}_*.png", "id": "case", "label": "diagnosis"}
