@@ -53,8 +53,8 @@ _MOST_FINALISTS = 16
 _FINALIST: dict[str, Value] = {"finetune": "all", "average": True, "batch": 32}
 _FINALIST |= {"lr": 1e-3, "dropout": 0.0, "epochs": 20}
 _CORRECTABLE_FINALIST: dict[str, Value] = {"random_interventions": 1.0, "alpha": 10.0, "gamma": 0.0}
-"""A trained encoder can hide the label in its concepts' scores, and a target head that reads those
-then answers badly from corrected concepts. So the head trains on true values alone."""
+"""A finalist that answered badly from corrected concepts could not win, for all its cost. So its
+target head trains on their true values alone, and its encoder mostly on the concept loss."""
 _FINALISTS: list[dict[str, Value]] = [
     {"augment": "flips", "mirror": True, "encoder_lr_scale": 0.3},
     {"augment": "paper", "encoder_lr_scale": 0.1},  # For images whose orientation matters.
