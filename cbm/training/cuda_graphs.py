@@ -18,7 +18,8 @@ _MOST_QUEUED = 4
 
 
 def graphs_wanted() -> bool:
-    return os.environ.get("CBM_TUNE_CUDA_GRAPHS") != "0"
+    """Graphs are off unless asked for, until a GPU has shown that they train as eager steps do."""
+    return os.environ.get("CBM_TUNE_CUDA_GRAPHS") == "1"
 
 
 class GraphedSteps:

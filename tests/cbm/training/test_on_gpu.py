@@ -22,7 +22,9 @@ RANDOM = [{"finetune": "all", "augment": augment} for augment in ("paper", "flip
 
 
 @pytest.fixture
-def build(stack_of, configure):
+def build(stack_of, configure, monkeypatch):
+    monkeypatch.setenv("CBM_TUNE_CUDA_GRAPHS", "1")
+
     def stack(kind, **options):
         pairs = [(configure(**kind), 64), (configure(**kind | {"lr": 1e-2}), 41)]
         return stack_of(*pairs[: 1 if "finetune" in kind else 2], **options)
