@@ -3,12 +3,14 @@
 import csv
 import io
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 import cbmtune
+from cbmtune.tuning.api import monitor
 
 ONE = {"model": "mvcbm", "training": "joint", "alpha": 1.0}
 
@@ -42,7 +44,19 @@ def show(chromium):
         yield draw
 
 
-def test_a_live_run_shows_what_it_has_and_no_score_to_quote(local, make_data, show, tmp_path):
+class Waited(ThreadPoolExecutor):
+    def submit(self, *arguments):
+        wait([future := super().submit(*arguments)])
+        return future
+
+
+def test_a_live_run_shows_what_it_has_and_no_score_to_quote(
+    local, make_data, show, tmp_path, monkeypatch
+):
+    # Results are published before every task, and not by a thread that races with it.
+    monkeypatch.setattr(monitor, "ThreadPoolExecutor", Waited)
+    monkeypatch.setattr(monitor, "_PUBLISH_EVERY", 0)
+    monkeypatch.setattr(monitor, "_PUBLISH_SHARE", float("inf"))
     execute, pages = local.execute, []
 
     def watched(task):
